@@ -1,0 +1,139 @@
+"""Convolution and transposed convolution in 1 to 3 dimensions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from . import _inputs, _window
+from ._window import Padding, Sizes, Window
+from .kernels import convolution as tuned
+from .kernels.affine import add_bias
+from .kernels.kernel import Kernel
+
+
+class _Options(NamedTuple):
+    """`window` slides over the side of spatial `sizes`: a convolution's input, a transposed one's output."""
+
+    window: Window
+    groups: int
+    sizes: tuple[int, ...]
+
+
+def conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    b: ArrayLike | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "same",
+    dilation: Sizes = 1,
+    groups: int = 1,
+    engine: str = "auto",
+) -> Array:
+    """Cross-correlates `x` (N, *spatial, C) with `w` (*kernel, C / groups, O), and adds `b` (O,).
+
+    `padding` is an int, an int or a `(low, high)` pair for each axis, `"valid"`, `"causal"`, `"same"` (PyTorch's
+    rule: `dilation·(k - 1)` in all, the odd one high) or `"same_upper"` (XLA's and TensorFlow's rule).
+    """
+    x, groups = _checked_input("conv", x, groups, engine)
+    w = _inputs.shaped("conv", "w", w, (*["k"] * (x.ndim - 2), x.shape[-1] // groups, "O"))
+    if w.shape[-1] % groups:
+        raise ValueError(f"conv: {groups} groups do not divide the {w.shape[-1]} output channels")
+    sizes = x.shape[1:-1]
+    window = _window.resolve("conv", sizes, w.shape[:-2], stride, dilation, padding)
+    _window.check_fits("conv", window, sizes)
+    b = _inputs.optional("conv", "b", b, w.shape[-1:])
+    return _run(x, w, b, _conv, _Options(window, groups, sizes), engine)
+
+
+def conv_transpose(
+    x: ArrayLike,
+    w: ArrayLike,
+    b: ArrayLike | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    engine: str = "auto",
+) -> Array:
+    """The transpose of `conv` with the same `w` (*kernel, O / groups, C), for `x` (N, *spatial, C).
+
+    Each axis has `(n - 1)·stride + dilation·(k - 1) + 1 - padding + output_padding` outputs, where `padding` is
+    what is cut from both ends. Named paddings cut what `conv` would add to an input of `n·stride`, except
+    `"causal"`, which cuts the high end, so that no output depends on a later input.
+    """
+    layer = "conv_transpose"
+    x, groups = _checked_input(layer, x, groups, engine)
+    w = _inputs.shaped(layer, "w", w, (*["k"] * (x.ndim - 2), "O / groups", x.shape[-1]))
+    window, sizes = _window.resolve_transposed(
+        layer, x.shape[1:-1], w.shape[:-2], stride, dilation, padding, output_padding
+    )
+    b = _inputs.optional(layer, "b", b, (w.shape[-2] * groups,))
+    return _run(x, w, b, _conv_transpose, _Options(window, groups, sizes), engine)
+
+
+def _checked_input(layer: str, x: Any, groups: int, engine: str) -> tuple[Array, int]:
+    _inputs.one_of(layer, "engine", engine, _inputs.ENGINES)
+    x, groups = _inputs.floating(layer, x), _inputs.whole(layer, "groups", groups)
+    _window.spatial_rank(layer, x.shape)
+    if x.shape[-1] % groups:
+        raise ValueError(f"{layer}: {groups} groups do not divide the {x.shape[-1]} input channels")
+    return x, groups
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
+def _run(x: Array, w: Array, b: Array | None, kernel: Kernel, options: _Options, engine: str) -> Array:
+    return add_bias(kernel(engine, options, x, w.astype(x.dtype)), b, engine).astype(x.dtype)
+
+
+def _plain_conv(options: _Options, x: Array, w: Array) -> Array:
+    window = options.window
+    return _inputs.widen(tuned.general(x, w, options.groups, window.stride, window.padding, None, window.dilation))
+
+
+def _plain_transpose(options: _Options, x: Array, w: Array) -> Array:
+    window, groups = options.window, options.groups
+    flipped = jnp.flip(w, range(window.rank)).reshape(*w.shape[:-1], groups, -1)
+    flipped = flipped.swapaxes(-1, -3).reshape(*window.size, x.shape[-1] // groups, -1)
+    padding = [(span - 1 - low, span - 1 - high) for span, (low, high) in zip(window.span, window.padding)]
+    return _inputs.widen(tuned.general(x, flipped, groups, (1,) * window.rank, padding, window.stride, window.dilation))
+
+
+def _tuned_conv(options: _Options, x: Array, w: Array) -> Array:
+    return tuned.correlate(x, w, options.window, options.groups)
+
+
+def _tuned_transpose(options: _Options, x: Array, w: Array) -> Array:
+    return tuned.input_gradient(x, w, *options)
+
+
+def _kernel(plain: Callable[..., Array], fast: Callable[..., Array], transposed: bool) -> Kernel:
+    """Either convolution's input gradient is the other one. Only the CPU takes the tuned methods."""
+    adjoint = _tuned_conv if transposed else _tuned_transpose
+
+    def forward(options: _Options, x: Array, w: Array) -> tuple[Array, None]:
+        return lax.platform_dependent(x, w, cpu=partial(fast, options), default=partial(plain, options)), None
+
+    def backward(options: _Options, x: Array, w: Array, _: None, dy: Array) -> tuple[Array, Array]:
+        def on_cpu(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
+            dy = dy.astype(x.dtype)
+            dw = tuned.weight_gradient(*((dy, x) if transposed else (x, dy)), options.window, options.groups)
+            return adjoint(options, dy, w).astype(x.dtype), dw.astype(w.dtype)
+
+        def elsewhere(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
+            return jax.vjp(partial(plain, options), x, w)[1](dy)
+
+        return lax.platform_dependent(x, w, dy, cpu=on_cpu, default=elsewhere)
+
+    return Kernel(plain, forward, backward)
+
+
+_conv = _kernel(_plain_conv, _tuned_conv, transposed=False)
+_conv_transpose = _kernel(_plain_transpose, _tuned_transpose, transposed=True)

@@ -1,0 +1,81 @@
+"""The one way in which a layer gets a tuned forward pass and a hand-written gradient."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from . import sharding
+from .linear_map import Arrays, LinearMap, pick, substitute
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A plain definition and its tuned twin. Call it under `jit`.
+
+    Each function takes hashable `options`, then `rows` (a pytree of batch-first arrays) and `weights` (a pytree
+    that all rows share).
+
+    Attributes:
+        plain: `-> outputs`. The specification. Forward mode differentiates this.
+        forward: `-> outputs, residuals`. Residuals that no gradient needs are removed as dead code.
+        backward: also takes `residuals, cotangents`, and gives gradients shaped like `(rows, weights)`. What it
+            gives for an integer or boolean array is ignored; by convention, the array itself.
+        rowwise: whether each row of the outputs depends on that row of `rows` alone.
+    """
+
+    plain: Callable[..., Any]
+    forward: Callable[..., tuple[Any, Any]]
+    backward: Callable[..., tuple[Any, Any]]
+    rowwise: bool = True
+
+    def __call__(self, engine: str, options: Any, rows: Any, weights: Any = None) -> Any:
+        sizes = [size for leaf in jax.tree.leaves((rows, weights)) for size in leaf.shape]
+        # Tuned paths plan by size, which an empty array or a symbolic export does not give them.
+        unplannable = any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes)
+        plain = partial(self.plain, options)
+        chosen = plain if engine == "plain" or unplannable else partial(self._tuned, options)
+        return sharding.by_rows(chosen, plain, rows, weights) if self.rowwise else chosen(rows, weights)
+
+    def _tuned(self, options: Any, rows: Any, weights: Any) -> Any:
+        inputs, structure = jax.tree.flatten((rows, weights))
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+
+        def call(f: Callable[..., Any], inputs: Arrays, *more: Any) -> Any:
+            # JAX traces rules after the caller's precision block has ended.
+            with jax.default_matmul_precision(precision):
+                return f(options, *jax.tree.unflatten(structure, inputs), *more)
+
+        @jax.custom_jvp
+        def run(*inputs: jax.Array) -> Any:
+            return call(self.forward, inputs)[0]
+
+        @partial(run.defjvp, symbolic_zeros=True)
+        def rule(inputs: Arrays, tangents: Arrays) -> tuple[Any, Any]:
+            outputs, residuals = call(self.forward, inputs)
+            flat_outputs, output_tree = jax.tree.flatten(outputs)
+            known, known_tree = jax.tree.flatten((inputs, residuals))
+            moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
+
+            def apply(known: Arrays, tangents: Arrays) -> Arrays:
+                inputs, _ = jax.tree.unflatten(known_tree, known)
+
+                def of_moving(values: Arrays) -> Arrays:
+                    return jax.tree.leaves(call(self.plain, substitute(inputs, moving, values)))
+
+                return jax.jvp(of_moving, (pick(inputs, moving),), (list(tangents),))[1]
+
+            def transpose(known: Arrays, cotangents: Arrays) -> Arrays:
+                inputs, residuals = jax.tree.unflatten(known_tree, known)
+                gradients = call(self.backward, inputs, residuals, jax.tree.unflatten(output_tree, cotangents))
+                pairs = pick(list(zip(structure.flatten_up_to(gradients), inputs)), moving)
+                return [gradient.astype(value.dtype) for gradient, value in pairs]
+
+            types = [jax.typeof(output).to_tangent_aval() for output in flat_outputs]
+            linear = LinearMap(apply, transpose, types, len(known))
+            return outputs, jax.tree.unflatten(output_tree, linear(known, pick(tangents, moving)))
+
+        return run(*sharding.vary_alike(inputs))

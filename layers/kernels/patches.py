@@ -1,0 +1,101 @@
+"""Convolution as matrix products over gathered patches, a chunk of positions at a time.
+
+One gather serves any rank, stride, dilation and padding, and compiles as quickly for 512 taps as for 3.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._inputs import wide
+from .._window import Window
+from .chunks import over_chunks, read, write
+from .matmul import product, product_tn
+from .sharding import zeros
+from .taps import gather, of_padded, pad
+
+CHUNK_ELEMENTS = 2**20
+
+
+def _rows_per_chunk(width: int) -> int:
+    return max(CHUNK_ELEMENTS // width, 256)
+
+
+def _gather(x: Array, window: Window, grid: Sequence[int], start: Any, count: int) -> Array:
+    """(count, taps, C): the patches at the flat positions of (N, *grid) from `start` on."""
+    if window.taps == 1 and set(window.stride) == {1} and set(window.padding) == {(0, 0)}:
+        return read(x.reshape(-1, 1, x.shape[-1]), start, count)
+    position, outputs = (start + jnp.arange(count)).astype(jnp.int32)[:, None], []
+    for extent in map(np.int32, reversed(grid)):
+        outputs.append(lax.rem(position, extent))
+        position = lax.div(position, extent)
+    every_tap = list(np.indices(window.size, np.int32).reshape(window.rank, 1, -1))
+    return gather(x, window, [position, *reversed(outputs)], every_tap)
+
+
+def _by_group(patches: Array, groups: int) -> Array:
+    """(groups, count, taps · C / groups)"""
+    count, taps, _ = patches.shape
+    by_group = patches.reshape(count, taps, groups, -1).transpose(2, 0, 1, 3)
+    return lax.optimization_barrier(by_group.reshape(groups, count, -1))
+
+
+def _batched_product(a: Array, b: Array) -> Array:
+    return lax.optimization_barrier(jnp.matmul(a, b, preferred_element_type=wide(a.dtype)))
+
+
+def correlate(x: Array, w: Array, window: Window, groups: int) -> Array:
+    output, features = window.output(x.shape[1:-1]), w.shape[-1]
+    total = len(x) * math.prod(output)
+    matrices = w.reshape(-1, groups, features // groups).swapaxes(0, 1)
+
+    def chunk(start: Any, count: int, y: Array) -> Array:
+        patches = _by_group(_gather(x, window, output, start, count), groups)
+        return write(y, _batched_product(patches, matrices).swapaxes(0, 1).reshape(count, features), start)
+
+    y = zeros((total, features), wide(x.dtype), x)
+    y = over_chunks(chunk, y, total, _rows_per_chunk(window.taps * x.shape[-1]))
+    return y.reshape(len(x), *output, features)
+
+
+def weight_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
+    channels, features, last = x.shape[-1], dy.shape[-1], window.rank - 1
+    over_x, over_dy, grid = window, window.only([]), dy.shape[1:-1]
+    # Sliding dy along the last axis instead of x makes the patches narrower: 3C + 3O, not 9C + O, for a 3x3.
+    moved = window.size[last] if window.stride[last] == 1 else 1
+    if window.taps // moved * channels + moved * features < window.taps * channels + features:
+        over_x, grid = window.only(range(last)), (*grid[:-1], x.shape[-2])
+        over_dy = window.only([last]).transposed(x.shape[1:-1])
+
+    def chunk(start: Any, count: int, dw: Array) -> Array:
+        left, right = _gather(x, over_x, grid, start, count), _gather(dy, over_dy, grid, start, count)
+        if groups == 1:
+            return dw + product_tn(left.reshape(count, -1), right.reshape(count, -1))[None]
+        left, right = _by_group(left, groups), _by_group(right, groups)
+        return dw + _batched_product(lax.optimization_barrier(right.swapaxes(1, 2)), left).swapaxes(1, 2)
+
+    widths = over_x.taps * channels, over_dy.taps * features
+    dw = zeros((groups, widths[0] // groups, widths[1] // groups), wide(x.dtype), x)
+    dw = over_chunks(chunk, dw, len(x) * math.prod(grid), _rows_per_chunk(sum(widths)))
+    dw = dw.reshape(groups, over_x.taps, channels // groups, over_dy.taps, features // groups)
+    return dw[:, :, :, ::-1].transpose(1, 3, 2, 0, 4).reshape(*window.size, channels // groups, features)
+
+
+def thin_weight_gradient(x: Array, dy: Array, window: Window) -> Array:
+    """For too few channels to fill a vector register: the patches are whole shifted planes, not gathered pixels."""
+    output, width = dy.shape[1:-1], window.taps * x.shape[-1]
+
+    def chunk(start: Any, count: int, dw: Array) -> Array:
+        planes = jnp.moveaxis(read(x, start, count), -1, 0).reshape(-1, *x.shape[1:-1], 1)
+        seen = jnp.stack([tap[..., 0] for tap in of_padded(pad(planes, window.padding), window, output)])
+        return dw + product(
+            lax.optimization_barrier(seen.reshape(width, -1)), read(dy, start, count).reshape(-1, dy.shape[-1])
+        )
+
+    dw = zeros((width, dy.shape[-1]), wide(x.dtype), x)
+    dw = over_chunks(chunk, dw, len(x), 2 * CHUNK_ELEMENTS // (width * math.prod(output)))
+    return dw.reshape(*window.size, x.shape[-1], -1)

@@ -1,0 +1,68 @@
+"""Resampling one axis by gathers. The gradient gathers too, from the transposed table, and so needs no scatter."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jax import Array, lax
+
+from .kernel import Kernel
+from .taps import MAX_GATHERS, add_up
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Output i is `Σ weights[i] · x[indices[i]]` along `axis`, which has `inputs` entries."""
+
+    axis: int
+    inputs: int
+    indices: np.ndarray
+    weights: np.ndarray
+
+    @cached_property
+    def transposed(self) -> "Table":
+        outputs, taps = np.nonzero(self.weights)
+        order = np.argsort(self.indices[outputs, taps], kind="stable")
+        outputs, taps = outputs[order], taps[order]
+        sources = self.indices[outputs, taps]
+        # A border pixel that one output reads several times takes one slot.
+        new = (np.diff(sources, prepend=-1) != 0) | (np.diff(outputs, prepend=-1) != 0)
+        slots = np.cumsum(new) - 1
+        slots -= slots[np.searchsorted(sources, sources)]
+        indices = np.zeros((self.inputs, slots.max(initial=0) + 1), np.int32)
+        weights = np.zeros(indices.shape)
+        indices[sources, slots] = outputs
+        np.add.at(weights, (sources, slots), self.weights[outputs, taps])
+        # Idle slots read what their neighbours do, which keeps memory access in order.
+        indices = np.where(weights == 0, np.maximum.accumulate(indices[:, :1]), indices)
+        return Table(self.axis, len(self.indices), indices, weights)
+
+
+def take(x: Array, indices: np.ndarray, axis: int) -> Array:
+    index = (slice(None),) * axis + (indices.astype(np.int32),)
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _along(weights: np.ndarray, x: Array, axis: int) -> np.ndarray:
+    return weights.astype(x.dtype).reshape((1,) * axis + weights.shape + (1,) * (x.ndim - axis - 1))
+
+
+def _plain(table: Table, x: Array, _: None) -> Array:
+    if table.weights.shape[1] == 1 and (table.weights == 1).all():  # exact for integers too
+        return take(x, table.indices[:, 0], table.axis)
+    return (take(x, table.indices, table.axis) * _along(table.weights, x, table.axis)).sum(table.axis + 1)
+
+
+def _gather(table: Table, x: Array) -> Array:
+    if not 1 < table.indices.shape[1] <= MAX_GATHERS:
+        return _plain(table, x, None)
+    columns = zip(table.indices.T, table.weights.T)
+    terms = [take(x, indices, table.axis) * _along(weights, x, table.axis) for indices, weights in columns]
+    return lax.optimization_barrier(add_up(terms))
+
+
+resample = Kernel(
+    _plain,
+    lambda table, x, _: (_gather(table, x), None),
+    lambda table, x, _, residuals, dy: (_gather(table.transposed, dy), None),
+)
