@@ -1,0 +1,1 @@
+"""The module core: `Module`, its `Scope`, and the side inputs that travel with a pass."""

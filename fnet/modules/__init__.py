@@ -1,0 +1,1 @@
+"""The built-in modules. Each declares its arrays and calls a function of `fnet.layers`."""
