@@ -1,0 +1,104 @@
+"""Losses and metrics. Each gives one value for each example or step, in at least float32."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from .layers import _inputs
+
+__all__ = ["accuracy", "binary_accuracy", "binary_cross_entropy", "cross_entropy", "squared_error"]
+
+
+def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """`-log softmax(logits)[label]`, in nats, for `logits` (..., classes).
+
+    `labels` are integers (...), or probabilities (..., classes). A label out of range raises, or gives NaN
+    under `jit`.
+    """
+    logits = _inputs.floating("cross_entropy", logits, "logits")
+    if (given := _inputs.array(labels)).shape == logits.shape and _inputs.is_float(given):
+        return _soft_cross_entropy(logits, given)
+    return _cross_entropy(logits, _classes("cross_entropy", logits, labels))
+
+
+def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """The cross entropy of `sigmoid(logits)` against `labels` of the same shape, from 0 to 1."""
+    logits, labels, spoil = _binary("binary_cross_entropy", logits, labels)
+    return (
+        jnp.where(labels == 0, 0, labels * jax.nn.softplus(-logits))
+        + jnp.where(labels == 1, 0, (1 - labels) * jax.nn.softplus(logits))
+    ) * spoil
+
+
+def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
+    """`(predictions - targets)²` for each element. The shapes must be equal."""
+    return jnp.square(jnp.subtract(*_alike("squared_error", predictions, targets)))
+
+
+def accuracy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """1 where the largest of `logits` (..., classes) is at the label (...), and 0 elsewhere.
+
+    A single logit an example, shaped like its label, is scored by `binary_accuracy`.
+    """
+    logits = _inputs.floating("accuracy", logits, "logits")
+    if _inputs.array(labels).shape == logits.shape and (logits.ndim == 1 or logits.shape[-1:] == (1,)):
+        return binary_accuracy(logits, labels)
+    return _accuracy(logits, _classes("accuracy", logits, labels))
+
+
+def binary_accuracy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """1 where the sign of a logit agrees with its label of 0 or 1, and 0 elsewhere."""
+    logits, labels, spoil = _binary("binary_accuracy", logits, labels)
+    return jnp.where(jnp.isnan(logits), jnp.nan, ((logits > 0) == (labels > 0.5)).astype(logits.dtype)) * spoil
+
+
+def _alike(name: str, outputs: Any, targets: Any) -> tuple[Array, Array]:
+    outputs, targets = _inputs.widen(_inputs.floating(name, outputs, "the output")), _inputs.array(targets)
+    if outputs.shape != targets.shape:
+        raise ValueError(f"{name}: the output has shape {outputs.shape}, but the target has {targets.shape}")
+    return outputs, targets.astype(outputs.dtype)
+
+
+def _binary(name: str, logits: Any, labels: Any) -> tuple[Array, Array, Array]:
+    """The logits, the labels, and a factor that is NaN for a traced label out of range."""
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(labels)):
+        values = np.asarray(labels)
+        if (bad := values[~((values >= 0) & (values <= 1))]).size:
+            raise ValueError(f"{name}: label {bad[0]} is outside 0 to 1")
+    logits, labels = _alike(name, logits, labels)
+    return logits, labels, jnp.where((labels >= 0) & (labels <= 1), 1, jnp.nan).astype(logits.dtype)
+
+
+def _classes(name: str, logits: Array, labels: Any) -> Array:
+    classes, shape = _inputs.channels(name, logits), _inputs.array(labels).shape
+    if shape != logits.shape[:-1]:
+        raise ValueError(f"{name}: labels have shape {shape}, but logits of {logits.shape} need {logits.shape[:-1]}")
+    return _inputs.indices(name, "label", labels, classes, f"there are {classes} classes")
+
+
+@jax.jit
+def _cross_entropy(logits: Array, labels: Array) -> Array:
+    logits = _inputs.widen(logits)
+    shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    # A comparison, since the gradient of a gather would be a slow scatter.
+    at_label = jax.lax.broadcasted_iota(labels.dtype, logits.shape, labels.ndim) == labels[..., None]
+    losses = jnp.log(jnp.exp(shifted).sum(-1)) - jnp.where(at_label, shifted, 0).sum(-1)
+    return losses * _inputs.nan_outside(labels, logits.shape[-1], logits.dtype)
+
+
+@jax.jit
+def _soft_cross_entropy(logits: Array, probabilities: Array) -> Array:
+    logs = jax.nn.log_softmax(_inputs.widen(logits))
+    possible = (probabilities != 0) | ~jnp.isneginf(logs)
+    return -(probabilities.astype(logs.dtype) * jnp.where(possible, logs, 0)).sum(-1)
+
+
+@jax.jit
+def _accuracy(logits: Array, labels: Array) -> Array:
+    dtype = _inputs.wide(logits.dtype)
+    hits = (logits.argmax(-1).astype(labels.dtype) == labels).astype(dtype)
+    return jnp.where(jnp.isnan(logits).any(-1), jnp.nan, hits) * _inputs.nan_outside(labels, logits.shape[-1], dtype)
