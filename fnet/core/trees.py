@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 Path = tuple[str, ...]
@@ -37,6 +36,4 @@ def is_under(path: Path, prefixes: Any) -> bool:
 
 def is_number_list(value: Any) -> bool:
     """Whether `value` is an array written as nested lists, not a list of separate inputs."""
-    return isinstance(value, list) and all(
-        isinstance(leaf, int | float | np.generic) for leaf in jax.tree.leaves(value)
-    )
+    return isinstance(value, list) and all(isinstance(v, int | float | np.generic) or is_number_list(v) for v in value)
