@@ -180,7 +180,8 @@ def _group_norm(
     values = _clear(_inputs.widen(x), mask)
     kept = 1 if cont is None else cont.ndim
     shape = (*x.shape[:kept], *[1] * (x.ndim - 1 - kept), x.shape[-1])
-    mean, variance = _pooled(*moments(engine, shape, (values, mask)), over_group)
+    mean, variance = moments(engine, shape, (values, mask))
+    mean, variance = _pooled(mean, variance, over_group)
     if cont is not None and x.ndim > 2:
         counts = jnp.broadcast_to(count(values, mask, shape), shape)
         totals = partial(jax.vmap(_sequence_totals), cont)

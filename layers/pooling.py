@@ -143,5 +143,5 @@ def _long_max(window: Window, x: Array) -> Array:
 
 
 _long_max.defjvp(lambda window, x, dx: jax.jvp(partial(_max, "plain", window), x, dx))
-_max = Kernel(_plain_max, tuned.max_forward, tuned.max_backward)
+_max: Kernel = Kernel(_plain_max, tuned.max_forward, tuned.max_backward)
 _sum = Kernel(_plain_sum, tuned.sum_forward, tuned.sum_backward)

@@ -70,7 +70,7 @@ def checked_sizes(x: Array, size: Any, factor: Any) -> tuple[tuple[int, ...], Fa
     if factor is None:
         return _window.per_axis("resize", "size", size, rank), (None,) * rank
     given = _window.for_each_axis("resize", "factor", factor, rank)
-    if not all(isinstance(entry, numbers.Real) and 0 < entry < math.inf for entry in given):
+    if not all(isinstance(entry, numbers.Real) and 0 < float(entry) < math.inf for entry in given):
         raise ValueError(f"resize: factor is {factor}, but needs positive numbers")
     factors = tuple(Fraction(float(entry)).limit_denominator(10_000) for entry in given)  # 1/3 means a third
     sizes = tuple(math.floor(n * entry) for n, entry in zip(x.shape[1:-1], factors))

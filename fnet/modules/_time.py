@@ -66,8 +66,8 @@ def slide(scope: Scope, x: Array, how: Sliding, f: Callable[[Array, Window], Arr
     steps, window = scope.steps(x), how.window
     if steps is None:
         return f(x, window)
-    (batch, length), (size, stride, dilation, (low, high)) = x.shape[:2], (field[0] for field in window)
-    span = window.span[0]
+    (batch, length), (low, high) = x.shape[:2], window.padding[0]
+    size, stride, dilation, span = window.size[0], window.stride[0], window.dilation[0], window.span[0]
     count = (with_ceil_mode(window, x.shape[1:-1]) if how.ceil_mode else window).output(x.shape[1:-1])[0]
     x, kept = steps.clear(x, how.fill), low if scope.streaming else 0
     if scope.streaming:

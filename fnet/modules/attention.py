@@ -15,7 +15,7 @@ from .basic import Dense
 
 
 class MultiHeadAttention(Module):
-    """`layers.attention` on `x` (N, T, D), between two dense layers: "in_proj" to query, key and value, and "out_proj"."""
+    """`layers.attention` on `x` (N, T, D), between the dense layers "in_proj" (query, key, value) and "out_proj"."""
 
     heads: int
     causal: bool = False

@@ -27,8 +27,9 @@ def assert_close(
     if not 0 <= mismatches < 1:
         raise ValueError(f"mismatches is {mismatches}, but needs to be a share from 0 to below 1")
     got, structure = jax.tree.flatten_with_path(actual, is_leaf=is_number_list)
+    wanted_structure: Any
     wanted, wanted_structure = jax.tree.flatten(expected, is_leaf=is_number_list)
-    if structure != wanted_structure:
+    if wanted_structure != structure:
         raise AssertionError(f"{name} has the structure {structure}, but {wanted_structure} was expected")
     for (path, a), e in zip(got, wanted):
         compare(name + jax.tree_util.keystr(path), np.asarray(a), np.asarray(e), tolerance, mismatches)

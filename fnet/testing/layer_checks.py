@@ -48,8 +48,8 @@ def check_layer(
         with _checking("the second derivative"):
             _check_second_order(problem, inputs)
         with _checking("Fortran order"):
-            assert_close(*(problem.everything([np.array(a, order=order) for a in inputs]) for order in "FC"))
-    for dtype in map(jnp.dtype, dtypes):
+            assert_close(problem([a.copy("F") for a in inputs]), problem([a.copy("C") for a in inputs]))
+    for dtype in (jnp.dtype(entry) for entry in dtypes):
         with _checking(dtype.name):
             _check_dtype(problem, dtype, compiled)
     _check_devices(problem)

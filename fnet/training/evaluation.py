@@ -63,8 +63,8 @@ def evaluate(
     if not objective.metrics:
         raise ValueError("evaluate: it needs metrics=, such as {'accuracy': fnet.losses.accuracy}, or loss=")
     dataset, placement = Dataset(data), Placement()
-    weights = placement.put((params, state), placement.copied)
-    return means(objective, placement, *weights, dataset, _batch_size("evaluate", batch_size, dataset), stateful)
+    params, state = placement.put((params, state), placement.copied)
+    return means(objective, placement, params, state, dataset, _batch_size("evaluate", batch_size, dataset), stateful)
 
 
 def means(
@@ -78,7 +78,7 @@ def means(
         totals, carry = _compiled(_totals, objective)(params, state, batch, carry)
         sums += (totals := placement.fetch(totals))
         if not np.isfinite(totals).all():  # without jit, a bad label, id or length raises
-            _totals(objective, *placement.fetch((params, state)), dataset.read(indices), None)
+            _totals(objective, placement.fetch(params), placement.fetch(state), dataset.read(indices), None)
     return objective.means(sums)
 
 

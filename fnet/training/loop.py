@@ -147,7 +147,9 @@ def fit(
             figures = objective.means(record.sums)
             weights = {name: trainer.arrays[name] for name in ("params", "state")}
             if held_out:
-                scores = evaluation.means(objective, placement, *weights.values(), held_out, size, stateful)  # type: ignore[call-arg, arg-type]
+                scores = evaluation.means(
+                    objective, placement, weights["params"], weights["state"], held_out, size, stateful
+                )
                 figures |= {f"val_{name}": score for name, score in scores.items()}
             bar.show(figures)
             record.history, record.sums = [*record.history, {"epoch": epoch + 1, **figures}], None

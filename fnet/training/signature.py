@@ -57,8 +57,8 @@ def of_optimizer(optimizer: optax.GradientTransformation, params: Any) -> list[f
         )
         return state, optax.tree.norm(updates)
 
-    gradients = np.tile(np.array([1e-6, -1e-3, 1.0, -1e3], np.float32), 8)
-    jumps = np.concatenate([np.zeros(16), 2 ** np.arange(3, 19)]).astype(np.int32)
+    gradients = jnp.asarray([1e-6, -1e-3, 1.0, -1e3] * 8, jnp.float32)
+    jumps = jnp.asarray([0] * 16 + [2**power for power in range(3, 19)], jnp.int32)
     return np.asarray(jax.jit(lambda: jax.lax.scan(probe, optimizer.init(small), (gradients, jumps))[1])()).tolist()
 
 

@@ -46,7 +46,7 @@ class Trainer:
         key_data, impl = np.asarray(jax.random.key_data(key)), jax.random.key_impl(key)
 
         def advance(arrays: dict[str, Any], carry: Tree | None, batch: Batch, number: Any, signals: Any) -> Any:
-            key = jax.random.fold_in(jax.random.wrap_key_data(key_data, impl=impl), number)
+            key = jax.random.fold_in(jax.random.wrap_key_data(jnp.asarray(key_data), impl=impl), number)
             done = step(arrays["params"], arrays["state"], arrays["opt_state"], batch, key, carry)
             arrays = {"params": done.params, "state": done.state, "opt_state": done.opt_state}
             return (arrays, done.carry, (objective.stacked(done.totals), None if signals is None else jnp.max(signals)))

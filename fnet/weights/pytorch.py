@@ -77,9 +77,9 @@ def load_torch(
         raise ValueError("\n  ".join(["load_torch: the weights do not fit the model; see skip= and rename=", *faults]))
 
     loaded = {
-        path: sum(entries[name].astype(needed[path].dtype) for name in names).transpose(order)
+        path: np.sum([entries[name] for name in names], 0, needed[path].dtype).transpose(order)
         for path, (names, order) in wanted.items()
-    }  # type: ignore[union-attr]
+    }
     for path, order in flattening.row_orders(model, x, sides, [path[1:] for path in wanted]).items():
         for kind in ("params", "state"):
             if len(loaded.get((kind, *path), ())) == len(order):

@@ -25,8 +25,8 @@ def encode(tree: Any) -> tuple[dict[str, np.ndarray], Any]:
             arrays[name] = np.asarray(node)
             kind = "jax" if isinstance(node, jax.Array) else "numpy" if isinstance(node, np.ndarray) else "scalar"
             return {"array": name, "kind": kind}
-        children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-        if structure.num_nodes == structure.num_leaves:
+        children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+        if jax.tree_util.all_leaves([node]):
             raise ValueError(f"cannot store the {type(node).__name__} at {jax.tree_util.keystr(path) or 'the root'}")
         result = {"node": type(node).__name__, "children": [outline(child, path + key) for key, child in children]}
         result["keys"] = [outline(key[0].key if isinstance(node, dict) else str(key[0]), ()) for key, _ in children]
@@ -54,7 +54,7 @@ def decode(arrays: Mapping[str, np.ndarray], outline: Any, like: Any = None, pat
         return dict(zip(keys, children)) if kind == "dict" else _CONTAINERS[kind](children)
     examples, structure = jax.tree.flatten_with_path(like, is_leaf=lambda child: child is not like)
     needed = [key[0].key if isinstance(like, dict) else str(key[0]) for key, _ in examples if key]
-    if keys != needed or structure.num_nodes == structure.num_leaves:
+    if keys != needed or jax.tree_util.all_leaves([like]):
         raise ValueError(f"{path} is a {kind} of {keys} in the file, but needs a {type(like).__name__} of {needed}")
     children = [
         decode(arrays, child, example, f"{path}.{key}")
@@ -71,7 +71,7 @@ def parts(arrays: Mapping[str, np.ndarray], outline: Any, names: tuple[str, ...]
 
 def _leaf(array: np.ndarray, outline: Any, path: str) -> Any:
     if outline["kind"] == "key":
-        return jax.random.wrap_key_data(array, impl=outline["impl"])
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=outline["impl"])
     if outline["kind"] != "jax":
         return array[()] if outline["kind"] == "scalar" else array
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:

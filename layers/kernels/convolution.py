@@ -5,12 +5,12 @@
 | depthwise | shifted multiply-adds | one reduction over shifted products |
 | one tap | a matrix product | patches |
 | grouped | patches | patches |
-| small | XLA's 2-D convolution | XLA's 2-D convolution |
-| under 8 input channels | XLA's 2-D convolution | shifted planes |
-| other | XLA's 2-D convolution | patches |
+| narrow, or 1-D | XLA's convolution | XLA's convolution |
+| under 8 input channels | XLA's convolution | shifted planes |
+| other | XLA's convolution | patches |
 
 The input's gradient is a forward convolution of stride 1, so it follows the first column. XLA is fast only on
-2-D, channels-last convolutions, and inside a loop it does not rewrite others into that form, so we do.
+channels-last convolutions of up to two dimensions, and inside a loop it does not rewrite others into that form.
 """
 
 import math
@@ -34,11 +34,13 @@ def _is_depthwise(channels: int, features: int, groups: int) -> bool:
     return channels == features == groups
 
 
-def _is_small(x: Array, dy: Array, window: Window) -> bool:
-    """Whether moving patches would cost more than it saves. XLA's own method transposes both arrays whole."""
+def _suits_xla(x: Array, dy: Array, window: Window) -> bool:
+    """For a weight's gradient: whether moving patches would cost more than it saves."""
     least, most = sorted((x.shape[-1], dy.shape[-1]))
-    fits_cache = x.size + dy.size <= 2**22
-    return most <= FEW_CHANNELS or (most <= 64 and least >= THIN and fits_cache and max(window.stride) == 1)
+    if most <= FEW_CHANNELS or max(window.stride) > 1:
+        return most <= FEW_CHANNELS
+    fits_cache = x.size + dy.size <= 2**22  # XLA's method transposes both arrays whole
+    return window.rank == 1 or (fits_cache and least * most < 32 * 64)
 
 
 def correlate(x: Array, w: Array, window: Window, groups: int) -> Array:
@@ -85,7 +87,7 @@ def weight_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
         return depthwise.weight_gradient(widen(x), widen(dy), window)[..., None, :]
     if groups == 1 and channels < THIN and features > FEW_CHANNELS and 1 < window.taps <= MAX_TAPS:
         return patches.thin_weight_gradient(x, dy, window)
-    if groups > 1 or window.taps == 1 or window.rank == 3 or not _is_small(x, dy, window):
+    if groups > 1 or window.taps == 1 or window.rank == 3 or not _suits_xla(x, dy, window):
         return patches.weight_gradient(x, dy, window, groups)
     # A convolution too, in which the batch and the channels change places.
     x, dy = widen(x).swapaxes(0, -1), jnp.moveaxis(widen(dy), 0, -2)
@@ -94,16 +96,12 @@ def weight_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
 
 
 def _xla(x: Array, w: Array, window: Window) -> Array:
-    """Any ungrouped convolution as a 2-D one."""
-    fields: Any
-    if window.rank == 1 and max(w.shape[-2:]) > FEW_CHANNELS:
-        fields = ((extra, *field) for field, extra in zip(window, (1, 1, 1, (0, 0))))
-        return _xla(x[:, None], w[None], Window(*fields))[:, 0]
+    """Any ungrouped convolution as a 1-D or 2-D one."""
     if window.rank == 3:  # the depth's taps become channels, and the depth joins the batch
         depth = window.only([0])
         stacked = jnp.concatenate(gathered(x, depth), -1)
         kernel = jnp.moveaxis(w, 0, 2).reshape(*window.size[1:], -1, w.shape[-1])
-        fields = (field[1:] for field in window)
+        fields: Any = (field[1:] for field in window)
         y = _xla(stacked.reshape(-1, *stacked.shape[2:]), kernel, Window(*fields))
         return y.reshape(*stacked.shape[:2], *y.shape[1:])
     sizes = x.shape[1:-1]

@@ -41,6 +41,7 @@ class Kernel:
         return sharding.by_rows(chosen, plain, rows, weights) if self.rowwise else chosen(rows, weights)
 
     def _tuned(self, options: Any, rows: Any, weights: Any) -> Any:
+        structure: Any
         inputs, structure = jax.tree.flatten((rows, weights))
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
