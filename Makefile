@@ -1,13 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/fnet demo
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest -n 2 $(ARGS)
+
+test-slow: $(VENV)/.has-test
+	$(VENV)/bin/python -m pytest -m slow $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

@@ -104,11 +104,9 @@ def _xla(x: Array, w: Array, window: Window) -> Array:
         fields: Any = (field[1:] for field in window)
         y = _xla(stacked.reshape(-1, *stacked.shape[2:]), kernel, Window(*fields))
         return y.reshape(*stacked.shape[:2], *y.shape[1:])
-    sizes = x.shape[1:-1]
-    # The fast library does not crop, and refuses a kernel or an output that is larger than the input.
-    too_large = any(max(others) > size for size, *others in zip(sizes, window.size, window.output(sizes)))
-    if too_large or min(map(min, window.padding)) < 0:
-        x, window = (lax.optimization_barrier(pad(x, window.padding)), window._replace(padding=((0, 0),) * window.rank))
+    if min(map(min, window.padding)) < 0:  # XLA's libraries do not crop
+        x = lax.optimization_barrier(pad(x, [(min(low, 0), min(high, 0)) for low, high in window.padding]))
+        window = window._replace(padding=tuple((max(low, 0), max(high, 0)) for low, high in window.padding))
     return general(x, w, 1, window.stride, window.padding, None, window.dilation)
 
 
