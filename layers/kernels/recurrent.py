@@ -28,7 +28,7 @@ History = tuple[Array, Blocks, Blocks]
 def _chunk_steps(x: Array, hidden: int) -> int:
     """Short sequences are cut too, to save memory, unless adding up the weights' gradients would cost more."""
     batch, length, features = x.shape
-    return min(CHUNK_ROWS, max(batch * length // 6, features + hidden, 64)) // batch
+    return min(CHUNK_ROWS, max(batch * length // 6, features + hidden, 64, min(16 * batch, 512))) // batch
 
 
 def _entering_h(steps: Steps, y: Array, start: Any, size: int, reverse: bool) -> Array:
