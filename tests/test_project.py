@@ -10,7 +10,9 @@ import shutil
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
+import jax
 import pytest
 
 import fnet
@@ -19,12 +21,25 @@ from fnet import demo
 from .support import ROOT, run_python
 
 MODULES = [info.name for info in pkgutil.walk_packages(fnet.__path__, "fnet.") if info.name != "fnet.__main__"]
-LEVELS = {"layers": 0, "core": 1, "losses": 1, "process": 1, "modules": 2, "models": 3, "weights": 3, "inspection": 3, "training": 3, "testing": 4, "demo": 4, "cli": 4}
+LEVELS = {
+    "layers": 0,
+    "core": 1,
+    "losses": 1,
+    "process": 1,
+    "modules": 2,
+    "models": 3,
+    "weights": 3,
+    "inspection": 3,
+    "training": 3,
+    "testing": 4,
+    "demo": 4,
+    "cli": 4,
+}
 
 
 def imports_of(name):
     spec = importlib.util.find_spec(name)
-    for node in ast.walk(ast.parse(spec.loader.get_source(name))):
+    for node in ast.walk(ast.parse(Path(spec.origin).read_text())):
         if isinstance(node, ast.Import):
             yield from ((alias.name, 0) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -63,7 +78,8 @@ def test_tune_cpu_says_when_it_is_too_late():
 
 
 def test_docstring_examples():
-    results = [doctest.testmod(importlib.import_module(name)) for name in MODULES if not name.endswith("plugin")]
+    with jax.numpy_rank_promotion("allow"):
+        results = [doctest.testmod(importlib.import_module(name)) for name in MODULES if not name.endswith("plugin")]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0
 
@@ -105,17 +121,25 @@ def test_the_demo_runs_once_installed(source, tmp_path):
         return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     copy, environment = tmp_path / "copy", tmp_path / "environment"
-    shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    shutil.copytree(
+        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    )
     if source == "wheel":
         call(sys.executable, "-m", "build", copy)  # an sdist, and the wheel from that
         url = next(copy.glob("dist/*.whl")).as_uri()
     else:
-        for arguments in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Copy"]):
+        for arguments in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Copy"],
+        ):
             call("git", *arguments, cwd=copy)
         url = f"git+{copy.as_uri()}"
     venv.create(environment, with_pip=True)
     call(environment / "bin/pip", "install", f"fnet-jax[demo] @ {url}")
     (tmp_path / "layers.py").write_text("raise SystemExit('the user\\'s own layers.py was imported')")
-    output = call(*([environment / "bin/fnet"] if source == "wheel" else [environment / "bin/python", "-m", "fnet"]), "demo")
+    output = call(
+        *([environment / "bin/fnet"] if source == "wheel" else [environment / "bin/python", "-m", "fnet"]), "demo"
+    )
     assert float(re.search(r"([\d.]+) bits per character", output)[1]) < 2.0
     assert float(re.search(r"([\d.]+)% accuracy", output)[1]) >= 98

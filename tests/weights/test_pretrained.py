@@ -14,7 +14,9 @@ def pytorch_logits(torch, weights, x):
     def step(x, conv, norm, stride=1):
         w = weights[f"{conv}.weight"]
         x = functional.conv2d(x, w, None, stride, w.shape[-1] // 2, groups=x.shape[1] // w.shape[1])
-        return functional.batch_norm(x, *(weights[f"{norm}.{n}"] for n in ("running_mean", "running_var", "weight", "bias")))
+        return functional.batch_norm(
+            x, *(weights[f"{norm}.{n}"] for n in ("running_mean", "running_var", "weight", "bias"))
+        )
 
     def blocks(suffix):
         return sorted(name.removesuffix(suffix) for name in weights if name.endswith(suffix))
@@ -48,13 +50,20 @@ def photographs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "repository"), [("resnet18", "resnet18.a1_in1k"), ("resnet50", "resnet50.a1_in1k"), ("mobilenet_v2", "mobilenetv2_100.ra_in1k")])
+@pytest.mark.parametrize(
+    ("name", "repository"),
+    [("resnet18", "resnet18.a1_in1k"), ("resnet50", "resnet50.a1_in1k"), ("mobilenet_v2", "mobilenetv2_100.ra_in1k")],
+)
 def test_logits_on_photographs(name, repository):
     torch = need_torch()
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    path, x, model = hf_hub_download(f"timm/{repository}", "model.safetensors"), photographs(), getattr(fnet.models, name)()
+    path, x, model = (
+        hf_hub_download(f"timm/{repository}", "model.safetensors"),
+        photographs(),
+        getattr(fnet.models, name)(),
+    )
     logits = fnet.predict(model, *fnet.load_torch(path, model, x), x)
     expected = pytorch_logits(torch, load_file(path), torch.tensor(x).movedim(-1, 1)).numpy()
     assert np.abs(logits - expected).max() < 1e-4
