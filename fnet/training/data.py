@@ -82,6 +82,5 @@ def is_source(data: Any) -> bool:
     return not is_container and hasattr(data, "__len__") and hasattr(data, "__getitem__")
 
 
-def epoch_order(size: int, seed: int, epoch: int, shuffle: bool) -> np.ndarray:
-    """The order of examples, which depends on nothing but its arguments."""
-    return np.random.default_rng((seed, epoch)).permutation(size) if shuffle else np.arange(size)
+def sides_of(batch: Batch) -> dict[str, Any]:
+    return {name: batch[name] for name in SIDES if name in batch}

@@ -10,10 +10,9 @@ from jax.typing import DTypeLike
 
 from ..core import module
 from ..core.module import Module
-from ..core.sides import NAMES as SIDES
 from ..core.trees import Tree
 from ..layers import _inputs
-from .data import Batch, Dataset, is_source
+from .data import Batch, Dataset, is_source, sides_of
 from .placement import Placement
 from .step import Metric, Objective
 
@@ -84,8 +83,7 @@ def means(
 
 def zero_carry(objective: Objective, dataset: Dataset, rows: int) -> Tree:
     example = jax.tree.map(lambda leaf: leaf.repeat(rows, 0), dataset.read(np.arange(1)))
-    sides = {name: example[name] for name in SIDES if name in example}
-    return objective.model.zero_carry(objective.cast(example["x"]), **sides)
+    return objective.model.zero_carry(objective.cast(example["x"]), **sides_of(example))
 
 
 def _batch_size(name: str, batch_size: int, dataset: Dataset) -> int:

@@ -9,12 +9,35 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ..core import identity
 from .data import Dataset
+from .plan import Plan
 
 Signature = dict[str, Any]
 
 SAMPLED_ROWS = 16
 CHUNK_BYTES = 2**24
+
+
+def of_run(plan: Plan, params: Any, state: Any) -> Signature:
+    """Its keys and values are stored in checkpoints, so a change to them needs a migration."""
+    objective = plan.objective
+    return {
+        "model": f"{objective.model!r} with shapes {jax.tree.map(jnp.shape, (params, state))}",
+        "seed": plan.seed,
+        "batch_size": plan.batch_size,
+        "data": of_data(plan.dataset),
+        "optimizer": of_optimizer(plan.optimizer, params),
+        "starting params": None if plan.params is None else of_arrays((plan.params, plan.state)),
+        "metrics": [name for name, _ in objective.metrics],
+        "loss": identity.describe(dict(objective.metrics)["loss"]),
+        "transform": identity.describe(plan.transform),
+        "compute_dtype": None if objective.compute_dtype is None else jnp.dtype(objective.compute_dtype).name,
+        "shuffle": plan.shuffle,
+        "stateful": plan.stateful,
+        "early stopping (patience and validation)": plan.patience and plan.validation and of_data(plan.validation),
+        "machine": of_machine(),
+    }
 
 
 def of_data(dataset: Dataset) -> str:

@@ -13,11 +13,10 @@ from jax.typing import DTypeLike
 from ..core import module, trees
 from ..core.module import Module
 from ..core.scope import Pass
-from ..core.sides import NAMES as SIDES
 from ..core.sides import Steps
 from ..core.trees import Tree
 from ..layers import _inputs
-from .data import Batch, as_batch
+from .data import Batch, as_batch, sides_of
 
 Metric = Callable[[Any, Any], Array]
 Totals = dict[str, Array]
@@ -65,9 +64,8 @@ class Objective:
 
     def outputs(self, params: Tree, state: Tree, batch: Batch, **options: Any) -> tuple[Any, Pass]:
         """`options` are those of `module.run`."""
-        sides = {name: batch[name] for name in SIDES if name in batch}
         x, params = self.cast(batch["x"]), self._cast_tables(params)
-        return module.run(self.model, params, state, x, sides, rows=batch.get("rows"), **options)
+        return module.run(self.model, params, state, x, sides_of(batch), rows=batch.get("rows"), **options)
 
     def measure(self, params: Tree, state: Tree, batch: Batch, **options: Any) -> tuple[Totals, Pass]:
         outputs, done = self.outputs(params, state, batch, **options)

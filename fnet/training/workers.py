@@ -16,3 +16,7 @@ def from_leader(data: bytes) -> bytes:
     size = multihost_utils.broadcast_one_to_all(np.array(divmod(len(data), 2**30), np.int32))
     own = np.frombuffer(data, np.uint8) if is_leader() else np.zeros(int(size[0]) * 2**30 + int(size[1]), np.uint8)
     return np.asarray(multihost_utils.broadcast_one_to_all(own), np.uint8).tobytes() if own.size else b""
+
+
+def wait_for_leader() -> None:
+    from_leader(b"")

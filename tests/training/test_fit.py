@@ -162,7 +162,7 @@ def test_early_stopping_and_callbacks():
     run = fit(LINEAR, (X, X[:, :2]), validation=(X, -X[:, :2]), epochs=20, patience=2, callback=runs.append)
     assert [len(each.history) for each in runs] == [1, 2, 3]
     assert_close((run.best.params, run.best.history), (runs[0].params, run.history[:1]), tolerance=0)
-    assert len(fit(LINEAR, (X, Y), epochs=5, callback=lambda run: len(run.history) == 2).history) == 2
+    assert len(fit(LINEAR, (X, Y), epochs=5, callback=lambda run: np.equal(len(run.history), 2)).history) == 2
 
 
 def test_train_step_serves_a_loop_of_ones_own():
