@@ -82,7 +82,7 @@ def indices(layer: str, what: str, values: Any, stop: int, meaning: str) -> Arra
         for extreme in (int(values.min()), int(values.max())):
             if not 0 <= extreme < stop:
                 raise ValueError(f"{layer}: {what} {extreme} is outside 0 to {stop - 1} ({meaning})")
-    return array(values if values.dtype.itemsize >= 4 and values.size else values.astype(np.int32))
+    return array(values if values.dtype in (np.int32, np.int64) else values.astype(np.int32))
 
 
 def nan_outside(values: Array, stop: int, dtype: DTypeLike) -> Array:

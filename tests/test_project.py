@@ -126,7 +126,7 @@ def test_the_demo_runs_once_installed(source, tmp_path):
     )
     if source == "wheel":
         call(sys.executable, "-m", "build", copy)  # an sdist, and the wheel from that
-        url = next(copy.glob("dist/*.whl")).as_uri()
+        requirements = [f"{next(copy.glob('dist/*.whl'))}[demo]"]
     else:
         for arguments in (
             ["init"],
@@ -134,9 +134,9 @@ def test_the_demo_runs_once_installed(source, tmp_path):
             ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Copy"],
         ):
             call("git", *arguments, cwd=copy)
-        url = f"git+{copy.as_uri()}"
+        requirements = [f"git+{copy.as_uri()}", "scikit-learn"]
     venv.create(environment, with_pip=True)
-    call(environment / "bin/pip", "install", f"fnet-jax[demo] @ {url}")
+    call(environment / "bin/pip", "install", *requirements)
     (tmp_path / "layers.py").write_text("raise SystemExit('the user\\'s own layers.py was imported')")
     output = call(
         *([environment / "bin/fnet"] if source == "wheel" else [environment / "bin/python", "-m", "fnet"]), "demo"

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import core
 
 from ..core.trees import is_number_list
 from ..layers.kernels.linear_map import pick, substitute
@@ -47,6 +48,22 @@ class Problem:
         leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(self.everything(inputs)) if not isinstance(leaf, str)]
         parts = [part for leaf in leaves for part in ((leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,))]
         return [part for part in parts if is_floating(part)]
+
+    def rounding_inside(self, inputs: Sequence[Any]) -> float:
+        """The epsilon of the narrowest float to which the function itself casts float64 arrays, or 0."""
+
+        def search(jaxpr: Any) -> float:
+            found = [search(part) for equation in jaxpr.eqns for part in core.jaxprs_in_params(equation.params)]
+            for cast in (equation for equation in jaxpr.eqns if equation.primitive.name == "convert_element_type"):
+                before, after = cast.invars[0].aval, cast.outvars[0].aval
+                if before.dtype == np.float64 and not before.weak_type and is_floating(after):
+                    found.append(float(jnp.finfo(after.dtype).eps))
+            return max(found, default=0.0)
+
+        try:
+            return search(jax.make_jaxpr(self)(inputs).jaxpr)
+        except CONCRETE_ONLY:
+            return 0.0
 
     def pull_back(self, inputs: Sequence[Any], seed: int = 0) -> tuple[list[Array], list[Array]]:
         """The outputs, and the gradient of their sum under the weights of `random_like(outputs, seed)`."""

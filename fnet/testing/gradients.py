@@ -1,7 +1,7 @@
 """Checking a gradient against numerical differences, or against a plain definition."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,13 @@ from .closeness import compare, tolerance_of
 NUMERICAL_TOLERANCE = 1e-5
 SAMPLES = 128
 CONFIRMED = 8  # of each input's elements that pass the screening, this many are examined with care too
+
+
+class Floors(NamedTuple):
+    """For gradients near zero: the error that rounding explains, and the noise with which an estimate still counts."""
+
+    rounding: float
+    noise: float
 
 
 def check_gradients(
@@ -86,7 +93,9 @@ def _check_numerically(problem: Problem, tolerance: float, exhaustive: int, seed
     differences.warm_up()
     differences.weigh_by(outputs)
     analytic = np.concatenate([gradient.ravel() for gradient in gradients])
-    floor = 1e-13 * np.abs(analytic[np.isfinite(analytic)]).max(initial=0)
+    largest = np.abs(analytic[np.isfinite(analytic)]).max(initial=0)
+    # A narrow float inside f swallows the change that a small step makes, and with it a part of the slope.
+    floors = Floors(max(1e-13, 1e3 * problem.rounding_inside(inputs)) * largest, 1e-9 * largest)
     random, faults, checked = np.random.default_rng(seed), [], 0
     starts = np.cumsum([0, *(a.size for a in inputs)])
     for name, array, start, stop in zip(problem.names, inputs, starts, starts[1:]):
@@ -100,7 +109,7 @@ def _check_numerically(problem: Problem, tolerance: float, exhaustive: int, seed
             )
             broken = start + np.flatnonzero(~np.isfinite(analytic[start:stop]))[:SAMPLES]
             tried = np.unique([*sample, *broken, _most_suspect(differences, analytic, start, stop, tolerance)])
-        off, numerical, sound = _judge(differences, analytic, tried, tolerance, floor, random)
+        off, numerical, sound = _judge(differences, analytic, tried, tolerance, floors, random)
         checked += sound
         if len(off):
             worst = np.argmax(np.nan_to_num(np.abs(analytic[off] - numerical), nan=np.inf))
@@ -116,7 +125,7 @@ def _check_numerically(problem: Problem, tolerance: float, exhaustive: int, seed
 
 
 def _judge(
-    differences: Differences, analytic: np.ndarray, tried: np.ndarray, tolerance: float, floor: float, random: Any
+    differences: Differences, analytic: np.ndarray, tried: np.ndarray, tolerance: float, floors: Floors, random: Any
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """The elements that are off, their numerical gradients, and how many are known to be right."""
     rough = differences.rough(tried)
@@ -128,11 +137,11 @@ def _judge(
     a = analytic[examined]
     with np.errstate(invalid="ignore"):
         size = np.maximum(np.abs(a), np.abs(value))
-        allowed = tolerance * size + floor
+        allowed = tolerance * size + floors.rounding
         agrees = (np.abs(a - value) <= allowed + 10 * error) | (np.abs(a - finest) <= allowed)
-        is_sharp = ~is_kink & (error <= 0.02 * size + 1e4 * floor + 1e-9 * (size == 0))
+        is_sharp = ~is_kink & (error <= 0.02 * size + floors.noise + 1e-9 * (size == 0))
     off = np.isnan(a) | (~is_kink & np.isinf(a) & np.isfinite(error) & (error < np.abs(value))) | (is_sharp & ~agrees)
-    return examined[off], value[off], int((is_sharp & agrees).sum())
+    return examined[off], value[off], int((is_sharp & agrees & (floors.rounding <= 0.02 * size + floors.noise)).sum())
 
 
 def _most_suspect(differences: Differences, analytic: np.ndarray, start: int, stop: int, tolerance: float) -> int:

@@ -106,7 +106,7 @@ def trial(seed):
 @pytest.mark.parametrize("first", range(0, 120, 30))
 def test_correct_functions_raise_no_false_alarm(first):
     """`python -m tests.kit.test_check_gradients` runs 1,000 trials."""
-    for seed in range(first, first + 30):
+    for seed in [*range(first, first + 30), 489]:
         trial(seed)
 
 
@@ -117,6 +117,11 @@ def test_a_tie_passes_but_only_ties_do_not():
             check_gradients(f, np.zeros(5))
     with pytest.raises(AssertionError, match="no argument holds floating"):
         check_gradients(jnp.sin, np.arange(3))
+
+
+def test_a_function_that_rounds_too_coarsely_is_not_passed():
+    with pytest.raises(AssertionError, match="nothing was checked"):
+        check_gradients(lambda x: x + jnp.sin(x.astype(jnp.bfloat16)).astype(x.dtype), normal(5))
 
 
 def test_other_arguments_pass_through_and_x64_is_restored():

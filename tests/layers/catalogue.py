@@ -10,7 +10,7 @@ from fnet import layers
 from ..support import KEY, normal, recurrent_weights
 
 IMAGE, SEQUENCE, ROWS = normal(4, 5, 6, 4), normal(4, 5, 4), normal(4, 6)
-C, STATS = (normal(4, seed=1), normal(4, seed=2)), {"mean": normal(4), "var": 1 + normal(4) ** 2}
+C, STATS = (normal(4, seed=1), normal(4, seed=2)), {"mean": np.linspace(-1, 1, 4), "var": np.linspace(1, 2, 4)}
 IDS = np.array([[0, 2], [2, 2], [1, 4], [3, 0]])
 
 

@@ -50,7 +50,7 @@ def applied(model, x):
 
 @pytest.mark.parametrize("layer", KEEP_SEQUENCES + KEEP_LENGTHS, ids=repr)
 def test_a_padded_row_gives_what_it_gives_alone(layer):
-    x, lengths = normal(4, 12, 4), np.array([12, 7, 2, 0])
+    x, lengths = normal(4, 12, 4), np.array([12, 7, 2, 0], np.uint32)
     # The dense layer fills the padding, and the pool shows the lengths that were passed on.
     pooled = (lambda y: y) if getattr(layer, "last", False) else fnet.GlobalAvgPool()
     model = Sequential(fnet.Dense(4), layer, fnet.Parallel(lambda y: y, pooled))

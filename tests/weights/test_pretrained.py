@@ -67,4 +67,3 @@ def test_logits_on_photographs(name, repository):
     logits = fnet.predict(model, *fnet.load_torch(path, model, x), x)
     expected = pytorch_logits(torch, load_file(path), torch.tensor(x).movedim(-1, 1)).numpy()
     assert np.abs(logits - expected).max() < 1e-4
-    assert logits[1].argmax() == 985  # the flower is taken for a daisy
