@@ -97,8 +97,13 @@ def _moments(shape: tuple[int, ...], inputs: tuple[Array, Array | None], _: None
 def _moments_forward(
     shape: tuple[int, ...], inputs: tuple[Array, Array | None], _: None
 ) -> tuple[tuple[Array, Array], Array]:
-    mean, variance = _moments(shape, inputs, None)
-    return (mean, variance), mean
+    x, mask = inputs
+    n = jnp.maximum(count(x, mask, shape), 1)
+    mean = sum_to(x, shape) / n
+    quick = sum_to(jnp.square(x), shape) / n - jnp.square(mean)
+    # The quick formula serves while it loses at most three bits, which is nearly always.
+    is_sound = jnp.all(jnp.square(mean) <= 7 * quick)
+    return (mean, lax.cond(is_sound, lambda: quick, lambda: _moments(shape, inputs, None)[1])), mean
 
 
 def _moments_backward(
