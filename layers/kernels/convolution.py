@@ -104,7 +104,10 @@ def _xla(x: Array, w: Array, window: Window) -> Array:
         fields: Any = (field[1:] for field in window)
         y = _xla(stacked.reshape(-1, *stacked.shape[2:]), kernel, Window(*fields))
         return y.reshape(*stacked.shape[:2], *y.shape[1:])
-    if min(map(min, window.padding)) < 0:  # XLA's libraries do not crop
+    if any(taps > size for taps, size in zip(window.size, x.shape[1:-1])):  # the fast library would refuse it
+        x = lax.optimization_barrier(pad(x, window.padding))
+        window = window._replace(padding=((0, 0),) * window.rank)
+    elif min(map(min, window.padding)) < 0:  # XLA's libraries do not crop
         x = lax.optimization_barrier(pad(x, [(min(low, 0), min(high, 0)) for low, high in window.padding]))
         window = window._replace(padding=tuple((max(low, 0), max(high, 0)) for low, high in window.padding))
     return general(x, w, 1, window.stride, window.padding, None, window.dilation)
