@@ -1,5 +1,6 @@
 """The only calls that change settings of the whole process."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -35,9 +36,14 @@ def init_workers(*args: Any, **kwargs: Any) -> None:
     """`jax.distributed.initialize`, with the same arguments, set up so that one worker's failure ends all quickly.
 
     A silent worker is given up after 10 seconds instead of 100, an uncaught exception ends its process without
-    waiting for the others, and SIGTERM is left to Python, and so to `fit`.
+    waiting for the others, and SIGTERM is left to Python, and so to `fit`. On Linux, the process is
+    scheduled as a batch job.
     """
     jax.config.update("jax_enable_preemption_service", False)
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        # Otherwise a message's arrival preempts the computing thread, and each exchange can stall for a time slice.
+        with contextlib.suppress(OSError):  # sandboxes may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     jax.distributed.initialize(*args, **{"heartbeat_timeout_seconds": 10, **kwargs})
     report = sys.excepthook
 
