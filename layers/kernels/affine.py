@@ -102,7 +102,7 @@ def _moments_forward(
     mean = sum_to(x, shape) / n
     quick = sum_to(jnp.square(x), shape) / n - jnp.square(mean)
     # The quick formula serves while it loses at most three bits, which is nearly always.
-    is_sound = jnp.all(jnp.square(mean) <= 7 * quick)
+    is_sound = jnp.all((jnp.square(mean) <= 7 * quick) & jnp.isfinite(quick))
     return (mean, lax.cond(is_sound, lambda: quick, lambda: _moments(shape, inputs, None)[1])), mean
 
 

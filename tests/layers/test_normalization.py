@@ -58,6 +58,12 @@ def test_a_large_mean(engine):
     assert_close(stats["var"], x.astype(np.float64).var(0, ddof=1), tolerance=1e-4)
 
 
+@engines
+def test_values_whose_squares_overflow_when_summed(engine):
+    x = (1 + normal(1, 1000) / 10) * np.float32(1e18)
+    assert_close(layers.layer_norm(x, None, None, engine=engine), reference.standardize(x, -1))
+
+
 def test_a_single_value_leaves_the_running_variance():
     _, stats = layers.batch_norm([[5.0]], None, None, fresh(1), train=True)
     assert_close(stats, {"mean": [0.5], "var": [1.0]})
