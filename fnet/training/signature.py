@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from ..core import identity
+from ..layers import _inputs
 from .data import Dataset
 from .plan import Plan
 
@@ -54,9 +55,7 @@ def of_arrays(tree: Any) -> str:
     digest = 0
     for path, leaf in jax.tree.leaves_with_path(tree):
         array = np.atleast_1d(leaf)
-        dtype = jax.dtypes.canonicalize_dtype(
-            array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
-        )
+        dtype = _inputs.narrowed(array[:0]).dtype
         digest = zlib.crc32(f"{jax.tree_util.keystr(path)} {array.shape} {dtype.name}".encode(), digest)
         rows = max(1, CHUNK_BYTES // max(array[:1].nbytes, 1))
         for start in range(0, len(array), rows):
