@@ -49,6 +49,25 @@ class Window(NamedTuple):
         axes = zip(self.span, self.padding, sizes, self.output(sizes))
         return self._replace(padding=tuple((span - 1 - low, n - out + low) for span, (low, _), n, out in axes))
 
+    def part(self, axes: slice) -> "Window":
+        """A window of lower rank."""
+        return Window(self.size[axes], self.stride[axes], self.dilation[axes], self.padding[axes])
+
+    def with_last(self, size: int, stride: int, padding: tuple[int, int]) -> "Window":
+        """This window with another, undilated, last axis."""
+        rest = self.part(slice(-1))
+        return Window((*rest.size, size), (*rest.stride, stride), (*rest.dilation, 1), (*rest.padding, padding))
+
+    def trimmed(self, sizes: Sequence[int]) -> tuple["Window", tuple[slice, ...]]:
+        """This window without the outer taps that see nothing but padding, and which taps are left."""
+        taps, padding = [], []
+        for size, out, count, stride, dilation, (low, high) in zip(sizes, self.output(sizes), *self):
+            first = min(max(-((out - 1) * stride - low) // dilation, 0), count - 1)
+            last = max(min((size - 1 + low) // dilation, count - 1), first)
+            taps.append(slice(first, last + 1))
+            padding.append((low - first * dilation, high - (count - 1 - last) * dilation))
+        return self._replace(size=tuple(kept.stop - kept.start for kept in taps), padding=tuple(padding)), tuple(taps)
+
     def only(self, axes: Sequence[int]) -> "Window":
         """This window along `axes`, and a single tap along the others."""
         neutral: tuple[Any, ...] = (1, 1, 1, (0, 0))

@@ -11,12 +11,18 @@ from jax.typing import ArrayLike
 
 from . import _inputs
 from .kernels.affine import expand
+from .kernels.scheduling import stored
+from .kernels.versions import MAXIMUM_KEEPS_NAN
 
 
-def relu(x: ArrayLike, negative_slope: float = 0.0) -> Array:
-    """`x` where it is positive, `negative_slope · x` elsewhere. The gradient at 0 is the slope."""
-    if isinstance(negative_slope, int | float) and negative_slope == 0:
-        return _rectify(_inputs.array(x))  # a product would turn -inf into NaN
+def relu(x: ArrayLike, negative_slope: float = 0.0, *, keep_output: bool = False) -> Array:
+    """`x` where it is positive, `negative_slope · x` elsewhere. The gradient at 0 is the slope.
+
+    With `keep_output` and no slope, the gradient is taken from the output, so `x` need not be kept. That saves
+    memory between two dense layers or convolutions, where `Sequential` sets it.
+    """
+    if isinstance(negative_slope, int | float) and negative_slope == 0:  # a product would turn -inf into NaN
+        return (_rectify_keeping_output if keep_output else _rectify)(_inputs.array(x))
     return _apply(_leaky, x, negative_slope)
 
 
@@ -83,9 +89,25 @@ def _widened(f: Callable[..., Array], x: Array, *arguments: Any) -> Array:
     return y.astype(x.dtype) if _inputs.is_float(x) else y
 
 
-@jax.jit
-def _rectify(x: Array) -> Array:
-    return jnp.where(x <= 0, 0, x)
+def _zero_unless_positive(x: Array, values: Array) -> Array:
+    return jnp.where(x <= 0, 0, values)
+
+
+def _rectifier(keeps_output: bool) -> Callable[[Array], Array]:
+    @jax.custom_jvp
+    def rectify(x: Array) -> Array:
+        return jnp.maximum(x, 0) if MAXIMUM_KEEPS_NAN else _zero_unless_positive(x, x)
+
+    @rectify.defjvp
+    def rule(inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        y = _zero_unless_positive(*inputs, *inputs)
+        y = stored(y) if keeps_output else y
+        return y, _zero_unless_positive(y if keeps_output else inputs[0], *tangents)
+
+    return jax.jit(rectify)
+
+
+_rectify, _rectify_keeping_output = _rectifier(False), _rectifier(True)
 
 
 def _leaky(x: Array, slope: Array) -> Array:

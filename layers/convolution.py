@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from . import _inputs, _window
@@ -14,6 +14,8 @@ from ._window import Padding, Sizes, Window
 from .kernels import convolution as tuned
 from .kernels.affine import add_bias
 from .kernels.kernel import Kernel
+from .kernels.library import general
+from .kernels.scheduling import on_cpu, when_needed
 
 
 class _Options(NamedTuple):
@@ -90,12 +92,15 @@ def _checked_input(layer: str, x: Any, groups: int, engine: str) -> tuple[Array,
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def _run(x: Array, w: Array, b: Array | None, kernel: Kernel, options: _Options, engine: str) -> Array:
+    if engine != "plain" and kernel is _conv and all(isinstance(size, int) and size for size in options.sizes):
+        window, taps = options.window.trimmed(options.sizes)  # deep layers often have maps smaller than their kernel
+        options, w = options._replace(window=window), w[taps]
     return add_bias(kernel(engine, options, x, w.astype(x.dtype)), b, engine).astype(x.dtype)
 
 
 def _plain_conv(options: _Options, x: Array, w: Array) -> Array:
     window = options.window
-    return _inputs.widen(tuned.general(x, w, options.groups, window.stride, window.padding, None, window.dilation))
+    return _inputs.widen(general(x, w, options.groups, window.stride, window.padding, None, window.dilation))
 
 
 def _plain_transpose(options: _Options, x: Array, w: Array) -> Array:
@@ -103,7 +108,7 @@ def _plain_transpose(options: _Options, x: Array, w: Array) -> Array:
     flipped = jnp.flip(w, range(window.rank)).reshape(*w.shape[:-1], groups, -1)
     flipped = flipped.swapaxes(-1, -3).reshape(*window.size, x.shape[-1] // groups, -1)
     padding = [(span - 1 - low, span - 1 - high) for span, (low, high) in zip(window.span, window.padding)]
-    return _inputs.widen(tuned.general(x, flipped, groups, (1,) * window.rank, padding, window.stride, window.dilation))
+    return _inputs.widen(general(x, flipped, groups, (1,) * window.rank, padding, window.stride, window.dilation))
 
 
 def _tuned_conv(options: _Options, x: Array, w: Array) -> Array:
@@ -119,10 +124,10 @@ def _kernel(plain: Callable[..., Array], fast: Callable[..., Array], transposed:
     adjoint = _tuned_conv if transposed else _tuned_transpose
 
     def forward(options: _Options, x: Array, w: Array) -> tuple[Array, None]:
-        return lax.platform_dependent(x, w, cpu=partial(fast, options), default=partial(plain, options)), None
+        return on_cpu(partial(fast, options), partial(plain, options), x, w), None
 
     def backward(options: _Options, x: Array, w: Array, _: None, dy: Array) -> tuple[Array, Array]:
-        def on_cpu(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
+        def tuned_gradients(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
             dy = dy.astype(x.dtype)
             dw = tuned.weight_gradient(*((dy, x) if transposed else (x, dy)), options.window, options.groups)
             return adjoint(options, dy, w).astype(x.dtype), dw.astype(w.dtype)
@@ -130,7 +135,7 @@ def _kernel(plain: Callable[..., Array], fast: Callable[..., Array], transposed:
         def elsewhere(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
             return jax.vjp(partial(plain, options), x, w)[1](dy)
 
-        return lax.platform_dependent(x, w, dy, cpu=on_cpu, default=elsewhere)
+        return on_cpu(partial(when_needed, tuned_gradients), elsewhere, x, w, dy)
 
     return Kernel(plain, forward, backward)
 

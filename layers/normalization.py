@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from . import _inputs
 from .kernels.affine import Affine, affine, count, moments
+from .kernels.scheduling import stored
 from .kernels.taps import add_up
 
 
@@ -140,6 +141,8 @@ def _batch_norm(
     values = _clear(_inputs.widen(x), mask)
     mean, variance = _per_channel(values, stats["mean"], stats["var"])
     if train:
+        if engine != "plain":  # the sums store it anyway; this keeps XLA from keeping what it was made from, too
+            values = stored(values)
         own_count = n = count(values, mask, mean.shape)
         mean, variance = moments(engine, mean.shape, (values, mask))
         if axis_name is not None:

@@ -15,7 +15,9 @@ from . import _inputs, _window
 from ._window import Padding, Sizes, Window
 from .kernels import pooling as tuned
 from .kernels.kernel import Kernel
+from .kernels.scheduling import LARGE
 from .kernels.taps import MAX_TAPS
+from .kernels.versions import MAXIMUM_KEEPS_NAN
 from .resizing import resize
 
 
@@ -136,6 +138,14 @@ def _plain_sum(window: Window, x: Array, _: None) -> Array:
     return _reduce(window, x, np.zeros((), x.dtype), lax.add)
 
 
+def _predict_max(window: Window, x: Array, _: None) -> Array:
+    """XLA's library takes windows that tile the input, and runs the layers before them a tile at a time."""
+    tiles = window.size == window.stride and set(window.dilation) == {1} and set(window.padding) == {(0, 0)}
+    if tiles and MAXIMUM_KEEPS_NAN and _inputs.is_float(x) and x.size > LARGE:
+        return _reduce(window, x, np.array(tuned.lowest(x), x.dtype), lax.max)
+    return tuned.max_forward(window, x, None)[0]
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _long_max(window: Window, x: Array) -> Array:
     """For more taps than can be unrolled. Only a gradient pays for finding the winners."""
@@ -143,5 +153,5 @@ def _long_max(window: Window, x: Array) -> Array:
 
 
 _long_max.defjvp(lambda window, x, dx: jax.jvp(partial(_max, "plain", window), x, dx))
-_max: Kernel = Kernel(_plain_max, tuned.max_forward, tuned.max_backward)
+_max: Kernel = Kernel(_plain_max, tuned.max_forward, tuned.max_backward, predict=_predict_max)
 _sum = Kernel(_plain_sum, tuned.sum_forward, tuned.sum_backward)

@@ -14,6 +14,7 @@ from ._cells import Blocks, Cell, Options, Steps, Weights
 from .kernels import recurrent as tuned
 from .kernels.kernel import Kernel
 from .kernels.matmul import product
+from .kernels.scheduling import when_needed
 from .kernels.sharding import vary_alike
 
 
@@ -235,4 +236,4 @@ def _plain(options: Options, steps: Steps, weights: Weights) -> tuple[Array, Blo
     return y.swapaxes(0, 1).astype(dtype), state
 
 
-_kernel = Kernel(_plain, tuned.forward, tuned.backward)
+_kernel = Kernel(_plain, tuned.forward, lambda options, *rest: when_needed(partial(tuned.backward, options), *rest))

@@ -10,6 +10,7 @@ from .. import layers
 from ..core.module import Module
 from ..core.scope import Initializer, Scope
 from ..layers import _inputs
+from ..layers.kernels.scheduling import stored
 from . import _time
 from ._defaults import weight_and_bias
 
@@ -93,4 +94,5 @@ class Flatten(Module):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         _time.refuse("Flatten", scope, x, "it joins the time axis to the others", lengths=True)
-        return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+        # XLA would fuse the reshape into the layers before it, whose loops then divide to find each index.
+        return stored(x).reshape(x.shape[0], math.prod(x.shape[1:]))

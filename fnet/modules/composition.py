@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import jax
@@ -11,8 +11,13 @@ import jax
 from ..core import identity
 from ..core.module import Module
 from ..core.scope import Layer, Scope, check_layer
+from ..layers import relu
+from .basic import Dense
+from .convolution import Conv
 
 Children = tuple[tuple[str, Layer], ...]
+
+_relu_keeping_output = wraps(relu)(partial(relu, keep_output=True))
 
 
 def _children(owner: str, unnamed: tuple[Layer, ...], named: dict[str, Layer]) -> Children:
@@ -33,8 +38,9 @@ class Sequential(Module):
         object.__setattr__(self, "children", _children("Sequential", layers, named))
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        for name, layer in self.children:
-            x = scope(name, layer, x)
+        is_linear = [False, *(isinstance(layer, Conv | Dense) for _, layer in self.children), False]
+        for (name, layer), before, after in zip(self.children, is_linear, is_linear[2:]):
+            x = scope(name, _relu_keeping_output if layer is relu and before and after else layer, x)
         return x
 
     def __repr__(self) -> str:

@@ -6,6 +6,7 @@ Barriers keep XLA from merging equal expressions, which would store them in full
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax import Array, lax
 
 from .._inputs import leading, widen
 from .kernel import Kernel
+from .scheduling import if_sound, on_cpu
 
 
 def sum_to(x: Array, shape: Sequence[int]) -> Array:
@@ -86,12 +88,17 @@ def _masked(x: Array, mask: Array | None) -> Array:
     return x if mask is None else x * mask.astype(x.dtype)
 
 
+@partial(jax.jit, static_argnums=0)
+def _variance(shape: tuple[int, ...], x: Array, mask: Array | None, mean: Array, n: Array) -> Array:
+    """A second pass, because E[x²] - E[x]² cancels to noise when the mean is large."""
+    return sum_to(jnp.square(_masked(x - lax.optimization_barrier(mean), mask)), shape) / n
+
+
 def _moments(shape: tuple[int, ...], inputs: tuple[Array, Array | None], _: None) -> tuple[Array, Array]:
     x, mask = inputs
     n = jnp.maximum(count(x, mask, shape), 1)
     mean = sum_to(x, shape) / n
-    # A second pass, because E[x²] - E[x]² cancels to noise when the mean is large.
-    return mean, sum_to(jnp.square(_masked(x - lax.optimization_barrier(mean), mask)), shape) / n
+    return mean, _variance(shape, x, mask, mean, n)
 
 
 def _moments_forward(
@@ -100,10 +107,14 @@ def _moments_forward(
     x, mask = inputs
     n = jnp.maximum(count(x, mask, shape), 1)
     mean = sum_to(x, shape) / n
-    quick = sum_to(jnp.square(x), shape) / n - jnp.square(mean)
-    # The quick formula serves while it loses at most three bits, which is nearly always.
-    is_sound = jnp.all((jnp.square(mean) <= 7 * quick) & jnp.isfinite(quick))
-    return (mean, lax.cond(is_sound, lambda: quick, lambda: _moments(shape, inputs, None)[1])), mean
+    careful = partial(_variance, shape, x, mask, mean, n)
+
+    def quickly() -> Array:
+        quick = sum_to(jnp.square(x), shape) / n - jnp.square(mean)
+        # The quick formula serves while it loses at most three bits, which is nearly always.
+        return if_sound(jnp.all((jnp.square(mean) <= 7 * quick) & jnp.isfinite(quick)), lambda: quick, careful)
+
+    return (mean, on_cpu(quickly, careful)), mean  # on a GPU, a branch waits for the host
 
 
 def _moments_backward(

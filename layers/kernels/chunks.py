@@ -7,8 +7,10 @@ as much as the arithmetic on them.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
+import jax
 from jax import Array, lax
+
+from .sharding import zeros
 
 State = TypeVar("State")
 
@@ -39,9 +41,10 @@ def write(x: Array, piece: Array, start: Any, axis: int = 0) -> Array:
     return lax.dynamic_update_slice_in_dim(x, piece, start, axis, allow_negative_indices=False)
 
 
-def stored(x: Array) -> Array:
-    """Makes XLA store `x`, instead of computing it again inside each loop that reads it.
-
-    An optimisation barrier is gone by the time that loops are fused; a conditional is not.
-    """
-    return lax.cond(lax.optimization_barrier(jnp.ones((), bool)), lambda: x, lambda: jnp.zeros_like(x))
+def by_images(f: Callable[[Array], Array], x: Array, target: int) -> Array:
+    """`f(x)`, for about `target` rows of the batch at a time."""
+    if len(x) <= target:
+        return f(x)
+    y = jax.eval_shape(f, x)
+    blank = zeros(y.shape, y.dtype, x)
+    return over_chunks(lambda start, size, y: write(y, f(read(x, start, size)), start), blank, len(x), target)

@@ -3,44 +3,45 @@
 | Convolution | Forward | Weight gradient |
 |---|---|---|
 | depthwise | shifted multiply-adds | one reduction over shifted products |
-| one tap | a matrix product | patches |
+| one tap | a matrix product | a matrix product |
 | grouped | patches | patches |
-| narrow, or 1-D | XLA's convolution | XLA's convolution |
+| narrow | folded columns | folded columns, or XLA's convolution |
+| small 1-D | a product, then shifted sums | XLA's convolution |
+| other 1-D | XLA's convolution | XLA's convolution |
 | under 8 input channels | XLA's convolution | shifted planes |
 | other | XLA's convolution | patches |
 
-The input's gradient is a forward convolution of stride 1, so it follows the first column. XLA is fast only on
-channels-last convolutions of up to two dimensions, and inside a loop it does not rewrite others into that form.
+The input's gradient is a forward convolution of stride 1, so it follows the first column.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._inputs import widen
 from .._window import Window
-from . import depthwise, patches
-from .matmul import product
-from .taps import MAX_TAPS, Phases, gathered, pad, sliced
-
-THIN = 8  # fewer channels than this do not fill a vector register
-FEW_CHANNELS = 16  # XLA's fast library takes no convolution with so few
+from . import depthwise, folding, library, patches
+from .library import FEW_CHANNELS, THIN, TILE_FEATURES
+from .matmul import product, product_tn
+from .scheduling import if_sound
+from .taps import MAX_TAPS, Phases, add_up, sliced
 
 
 def _is_depthwise(channels: int, features: int, groups: int) -> bool:
     return channels == features == groups
 
 
+def _is_small(x: Array, w: Array) -> bool:
+    """Whether XLA would leave the outputs to one thread, and a product with all taps would fit the cache."""
+    return x.shape[-1] > FEW_CHANNELS and w.shape[-1] <= TILE_FEATURES and x.size <= 2**20
+
+
 def _suits_xla(x: Array, dy: Array, window: Window) -> bool:
     """For a weight's gradient: whether moving patches would cost more than it saves."""
-    least, most = sorted((x.shape[-1], dy.shape[-1]))
-    if most <= FEW_CHANNELS or max(window.stride) > 1:
-        return most <= FEW_CHANNELS
-    fits_cache = x.size + dy.size <= 2**22  # XLA's method transposes both arrays whole
-    return window.rank == 1 or (fits_cache and least * most < 32 * 64)
+    return max(x.shape[-1], dy.shape[-1]) <= FEW_CHANNELS or window.stride == (1,)
 
 
 def correlate(x: Array, w: Array, window: Window, groups: int) -> Array:
@@ -52,7 +53,20 @@ def correlate(x: Array, w: Array, window: Window, groups: int) -> Array:
     if window.taps == 1:
         (seen,) = sliced(x, window)
         return product(seen, w.reshape(w.shape[-2:]))
-    return _xla(widen(x), widen(w), window)
+    if window.stride == (1,) and window.taps <= 5 and _is_small(x, w):
+        return _product_then_shifts(x, w, window)
+    x, w = widen(x), widen(w)
+    direct, columns = partial(library.correlate, x, w, window), folding.columns_at_once(x.shape, w.shape[-1], window)
+    if columns == 1:
+        return direct()
+    return if_sound(jnp.isfinite(x.sum()), partial(folding.correlate, x, w, window, columns), direct)
+
+
+def _product_then_shifts(x: Array, w: Array, window: Window) -> Array:
+    """All taps in one wide product, which threads share even when it is small."""
+    taps = lax.optimization_barrier(w.swapaxes(0, 1).reshape(x.shape[-1], -1))
+    terms = jnp.split(lax.optimization_barrier(product(x, taps)), window.taps, -1)
+    return add_up([sliced(term, window)[tap] for tap, term in enumerate(terms)])
 
 
 def input_gradient(dy: Array, w: Array, window: Window, groups: int, sizes: Sequence[int]) -> Array:
@@ -85,36 +99,12 @@ def weight_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
     channels, features = x.shape[-1], dy.shape[-1]
     if _is_depthwise(channels, features, groups):
         return depthwise.weight_gradient(widen(x), widen(dy), window)[..., None, :]
-    if groups == 1 and channels < THIN and features > FEW_CHANNELS and 1 < window.taps <= MAX_TAPS:
+    if groups == 1 and window.taps == 1:
+        return product_tn(sliced(x, window)[0], dy, are_stored=True).reshape(*window.size, channels, features)
+    if groups == 1 and 1 < folding.columns_at_once(x.shape, features, window) == dy.shape[-2]:
+        return folding.weight_gradient(widen(x), widen(dy), window)
+    if groups == 1 and channels < THIN and features >= FEW_CHANNELS and window.taps <= MAX_TAPS:
         return patches.thin_weight_gradient(x, dy, window)
-    if groups > 1 or window.taps == 1 or window.rank == 3 or not _suits_xla(x, dy, window):
+    if groups > 1 or window.rank == 3 or not _suits_xla(x, dy, window):
         return patches.weight_gradient(x, dy, window, groups)
-    # A convolution too, in which the batch and the channels change places.
-    x, dy = widen(x).swapaxes(0, -1), jnp.moveaxis(widen(dy), 0, -2)
-    dw = general(x, dy, 1, window.dilation, window.padding, None, window.stride)
-    return jnp.moveaxis(dw[:, *map(slice, window.size)], 0, -2)
-
-
-def _xla(x: Array, w: Array, window: Window) -> Array:
-    """Any ungrouped convolution as a 1-D or 2-D one."""
-    if window.rank == 3:  # the depth's taps become channels, and the depth joins the batch
-        depth = window.only([0])
-        stacked = jnp.concatenate(gathered(x, depth), -1)
-        kernel = jnp.moveaxis(w, 0, 2).reshape(*window.size[1:], -1, w.shape[-1])
-        fields: Any = (field[1:] for field in window)
-        y = _xla(stacked.reshape(-1, *stacked.shape[2:]), kernel, Window(*fields))
-        return y.reshape(*stacked.shape[:2], *y.shape[1:])
-    if any(taps > size for taps, size in zip(window.size, x.shape[1:-1])):  # the fast library would refuse it
-        x = lax.optimization_barrier(pad(x, window.padding))
-        window = window._replace(padding=((0, 0),) * window.rank)
-    elif min(map(min, window.padding)) < 0:  # XLA's libraries do not crop
-        x = lax.optimization_barrier(pad(x, [(min(low, 0), min(high, 0)) for low, high in window.padding]))
-        window = window._replace(padding=tuple((max(low, 0), max(high, 0)) for low, high in window.padding))
-    return general(x, w, 1, window.stride, window.padding, None, window.dilation)
-
-
-def general(x: Array, w: Array, groups: int, *geometry: Any) -> Array:
-    """`lax.conv_general_dilated`, channels last."""
-    spatial = "DHW"[: x.ndim - 2]
-    layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
-    return lax.conv_general_dilated(x, w, *geometry, dimension_numbers=layout, feature_group_count=groups)  # type: ignore[misc]
+    return library.weight_gradient(widen(x), widen(dy), window)

@@ -25,12 +25,14 @@ class Kernel:
         backward: also takes `residuals, cotangents`, and gives gradients shaped like `(rows, weights)`. What it
             gives for an integer or boolean array is ignored; by convention, the array itself.
         rowwise: whether each row of the outputs depends on that row of `rows` alone.
+        predict: `-> outputs`, where there is a quicker way to them if no gradient is taken.
     """
 
     plain: Callable[..., Any]
     forward: Callable[..., tuple[Any, Any]]
     backward: Callable[..., tuple[Any, Any]]
     rowwise: bool = True
+    predict: Callable[..., Any] | None = None
 
     def __call__(self, engine: str, options: Any, rows: Any, weights: Any = None) -> Any:
         sizes = [size for leaf in jax.tree.leaves((rows, weights)) for size in leaf.shape]
@@ -52,7 +54,7 @@ class Kernel:
 
         @jax.custom_jvp
         def run(*inputs: jax.Array) -> Any:
-            return call(self.forward, inputs)[0]
+            return call(self.predict, inputs) if self.predict else call(self.forward, inputs)[0]
 
         @partial(run.defjvp, symbolic_zeros=True)
         def rule(inputs: Arrays, tangents: Arrays) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from .._inputs import wide
 from .kernel import Kernel
+from .scheduling import when_needed
 
 
 def product(a: Array, b: Array) -> Array:
@@ -22,18 +23,27 @@ def transposed(a: Array) -> Array:
     return lax.optimization_barrier(a.T)
 
 
-def product_tn(a: Array, b: Array) -> Array:
-    """`a.T @ b` over all leading axes: a weight's gradient."""
+def product_tn(a: Array, b: Array, are_stored: bool = False) -> Array:
+    """`a.T @ b` over all leading axes: a weight's gradient.
+
+    An operand that has yet to be computed is transposed on the way. Stored ones are best read where they lie.
+    """
     a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
+    if are_stored and a.dtype == wide(a.dtype):
+        a, b = lax.optimization_barrier((a, b))
+        return lax.optimization_barrier(a.T @ b)
     rows, left, right = *a.shape, b.shape[1]
     if (rows + left) * right < rows * left:  # the other way round moves fewer elements
         return lax.optimization_barrier(product(transposed(b), a)).T
     return product(transposed(a), b)
 
 
-def _backward(_: None, x: Array, w: Array, residuals: None, dy: Array) -> tuple[Array, Array]:
-    dy = dy.astype(x.dtype)
-    return product_nt(dy, w), product_tn(x, dy)
+def _gradients(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
+    return product_nt(dy, w), product_tn(x, dy, are_stored=True)
 
 
-matmul = Kernel(lambda _, x, w: product(x, w), lambda _, x, w: (product(x, w), None), _backward)
+matmul = Kernel(
+    lambda _, x, w: product(x, w),
+    lambda _, x, w: (product(x, w), None),
+    lambda _, x, w, residuals, dy: when_needed(_gradients, x, w, dy.astype(x.dtype)),
+)

@@ -9,7 +9,7 @@ from jax import Array
 
 from .._inputs import is_float
 from .._window import Window
-from .chunks import stored
+from .scheduling import stored
 from .taps import Phases, add_up, gathered, sliced, spread
 
 

@@ -141,3 +141,42 @@ def test_gradients_inside_a_scan_use_no_slow_convolution():
 def test_errors_name_the_cause(change, message):
     with pytest.raises(ValueError, match=message):
         layers.conv(**{"x": np.ones((1, 5, 5, 4)), "w": np.ones((3, 3, 4, 2)), **change})
+
+
+METHODS = {
+    "folded rows": ((16, 12, 13, 6), (5, 5, 6, 7), {"padding": "valid"}),
+    "folded rows, strided and dilated": ((30, 9, 11, 2), (3, 3, 2, 5), {"stride": 2, "dilation": 2, "padding": 3}),
+    "folded columns": ((2, 33, 67, 3), (3, 3, 3, 12), {}),
+    "folded columns, strided": ((3, 61, 67, 1), (3, 4, 1, 16), {"stride": 2}),
+    "channels as width": ((2, 9, 11, 3), (3, 2, 3, 20), {"stride": (1, 2), "padding": [(0, 2), (3, 1)]}),
+    "side by side": ((9, 5, 21, 60), (3, 3, 60, 50), {}),
+    "side by side, valid": ((9, 5, 23, 60), (3, 3, 60, 50), {"padding": "valid"}),
+    "side by side, strided": ((11, 7, 47, 40), (3, 3, 40, 64), {"stride": 2, "padding": [(1, 0), (0, 2)]}),
+    "side by side, gaps between windows": ((40, 4, 47, 64), (2, 2, 64, 64), {"stride": 3, "padding": 1}),
+    "side by side, in chunks": ((23, 31, 33, 64), (3, 3, 64, 48), {"dilation": 2}),
+    "product then shifts": ((3, 40, 20), (3, 20, 9), {"dilation": 4, "padding": "causal"}),
+    "one long row": ((2, 70, 20), (7, 20, 70), {"stride": 2}),
+    "map smaller than the kernel": ((3, 1, 2, 20), (3, 5, 20, 20), {"stride": 2}),
+    "only padding": ((2, 1, 1, 3), (2, 2, 3, 4), {"dilation": 2, "padding": 1}),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_gives_the_plain_values_and_keeps_a_nan_in_its_windows(method):
+    x_shape, w_shape, options = METHODS[method]
+    x, w, f = normal(*x_shape), normal(*w_shape), partial(layers.conv, **options)
+    plain = partial(f, engine="plain")
+    assert_close(f(x, w), plain(x, w))
+    check_gradients(f, x, w, against=plain)
+    for bad in (np.nan, np.inf):
+        spoiled = jnp.asarray(x).at[(0, *(n // 2 for n in x_shape[1:]))].set(bad)
+        np.testing.assert_array_equal(np.isfinite(f(spoiled, w)), np.isfinite(plain(spoiled, w)))
+
+
+def test_a_nan_in_one_mapped_row_leaves_the_others_right():
+    x_shape, w_shape, options = METHODS["folded rows"]
+    x, f = normal(3, *x_shape), partial(layers.conv, w=normal(*w_shape), **options)
+    x[1, 0, 0, 0, 0] = np.nan
+    y, expected = jax.vmap(f)(x), jax.vmap(partial(f, engine="plain"))(x)
+    np.testing.assert_array_equal(np.isnan(y), np.isnan(expected))
+    assert_close(y[::2], expected[::2])

@@ -1,0 +1,51 @@
+"""Telling XLA's CPU compiler what to store and when to run. On other platforms these change nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+LARGE = 2**17
+
+
+def on_cpu(cpu: Callable[..., Any], elsewhere: Callable[..., Any], *args: Any) -> Any:
+    """Chooses when the program is lowered, so one trace serves every platform."""
+    return lax.platform_dependent(*args, cpu=cpu, default=elsewhere)
+
+
+def _not_inlined(f: Callable[..., Any], *args: Any) -> Any:
+    call = jax.jit(f)
+    return on_cpu(lambda *args: set_xla_metadata(call(*args), inlineable="false"), call, *args)
+
+
+def when_needed(f: Callable[..., Any], *args: Any) -> Any:
+    """`f(*args)`, no part of which starts before all arguments are ready. For backward passes.
+
+    XLA starts each operation as early as it can, so transposes and zeros would take up memory all through the
+    forward pass. It would also copy a donated weight, in case the update came before the weight's last use.
+    Small arrays are left alone, because parts of different layers can then run side by side.
+    """
+    return _not_inlined(f, *args) if any(leaf.size > LARGE for leaf in jax.tree.leaves(args)) else f(*args)
+
+
+def stored(x: Array) -> Array:
+    """Makes XLA store `x`, instead of computing it again inside each loop that reads it. It is not copied.
+
+    An optimisation barrier alone is gone by the time that loops are fused.
+    """
+    return _not_inlined(lax.optimization_barrier, x)
+
+
+@jax.custom_batching.custom_vmap
+def _for_all(condition: Array) -> Array:
+    return condition
+
+
+_for_all.def_vmap(lambda size, batched, condition: (_for_all(condition.all()), False))
+
+
+def if_sound(condition: Array, shortcut: Callable[[], Any], safe: Callable[[], Any]) -> Any:
+    """`shortcut()` if `condition` holds, or else `safe()`. Under `vmap` all rows go one way, so only one runs."""
+    return lax.cond(_for_all(condition), shortcut, safe)
