@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .layers import _inputs
+from .layers.kernels.likelihood import negative_log_likelihood
 
 __all__ = ["accuracy", "binary_accuracy", "binary_cross_entropy", "cross_entropy", "squared_error"]
 
@@ -82,12 +83,8 @@ def _classes(name: str, logits: Array, labels: Any) -> Array:
 
 @jax.jit
 def _cross_entropy(logits: Array, labels: Array) -> Array:
-    logits = _inputs.widen(logits)
-    shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    # A comparison, since the gradient of a gather would be a slow scatter.
-    at_label = jax.lax.broadcasted_iota(labels.dtype, logits.shape, labels.ndim) == labels[..., None]
-    losses = jnp.log(jnp.exp(shifted).sum(-1)) - jnp.where(at_label, shifted, 0).sum(-1)
-    return losses * _inputs.nan_outside(labels, logits.shape[-1], logits.dtype)
+    losses = negative_log_likelihood("auto", None, (_inputs.widen(logits), labels))
+    return losses * _inputs.nan_outside(labels, logits.shape[-1], losses.dtype)
 
 
 @jax.jit
