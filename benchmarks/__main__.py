@@ -18,6 +18,7 @@ parser.add_argument("--match", default="", help="only the cases whose name match
 parser.add_argument("--forward", action="store_true", help="time inference, not forward plus backward")
 parser.add_argument("--tune-cpu", action="store_true", help="call fnet.tune_cpu() first; it holds for the peers too")
 parser.add_argument("--fresh", action="store_true", help="use the shapes that were not tuned on")
+parser.add_argument("--torch-compile", action="store_true", help="add torch.compile, at up to minutes a model")
 parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="for the recurrent suite")
 parser.add_argument("--seconds", type=float, default=0.3, help="for each program")
 options = parser.parse_args()

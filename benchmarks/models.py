@@ -127,21 +127,25 @@ def jax_peer(library: str, entry: zoo.Entry, batch: Any, params: Any) -> Iterato
             )
 
 
-def torch_model(entry: zoo.Entry, batch: Any, params: Any) -> tuple[Any, Any]:
+def torch_model(entry: zoo.Entry, batch: Any, params: Any, compiled: bool = False) -> tuple[Any, Any]:
     """The module, and a function that gives its logits in our layout."""
+    import torch
+
     from .peers import with_torch
 
     module = with_torch.build(
         entry.model, params, batch["x"].ndim - 2, jax.tree.map(with_torch.tensor, sides_of(batch))
     )
     x = with_torch.layout(entry.model, with_torch.tensor(batch["x"]))
-    return module, lambda: with_torch.layout(entry.model, module(x), back=True)
+    torch.compiler.reset()  # or it would take the next size for a dynamic one
+    run = torch.compile(module) if compiled else module
+    return module, lambda: with_torch.layout(entry.model, run(x), back=True)
 
 
-def torch_step(entry: zoo.Entry, batch: Any, params: Any) -> Program:
+def torch_step(entry: zoo.Entry, batch: Any, params: Any, compiled: bool) -> Program:
     import torch
 
-    module, logits = torch_model(entry, batch, params)
+    module, logits = torch_model(entry, batch, params, compiled)
     optimizer, real = torch.optim.Adam(module.parameters(), RATE, fused=True), real_steps(batch)
     labels = torch.tensor(np.where(True if real is None else real, batch["y"], -100)).long().flatten()
 
@@ -152,19 +156,22 @@ def torch_step(entry: zoo.Entry, batch: Any, params: Any) -> Program:
         optimizer.step()
         return loss.item()
 
-    return Program("torch", call, [call(), call()])
+    return Program("torch.compile" if compiled else "torch", call, [call(), call()])
 
 
-def training(entry: zoo.Entry, shape: tuple[int, ...], stop: threading.Event) -> Iterator[Program]:
+def training(entry: zoo.Entry, shape: tuple[int, ...], stop: threading.Event, compile_torch: bool) -> Iterator[Program]:
     batch, params, state = example(entry, shape)
     yield from (ours := list(own_jit(entry, batch, params, state)))
     start = time.perf_counter()
     ours[0].call().block_until_ready()
-    yield through_fit(entry, batch, params, state, int(np.clip(0.2 / (time.perf_counter() - start), 6, 200)), stop)
+    yield through_fit(entry, batch, params, state, int(np.clip(0.3 / (time.perf_counter() - start), 6, 200)), stop)
     for library in PEERS:
         yield from jax_peer(library, entry, batch, params)
     if harness.HAS_TORCH:
-        yield torch_step(entry, batch, params)
+        yield torch_step(entry, batch, params, False)
+        # It leaves PyTorch's recurrent layers as they are, and would unroll the policy's loop over time.
+        if compile_torch and not any(cell in repr(entry.model) for cell in ("LSTM", "GRU")):
+            yield torch_step(entry, batch, params, True)
 
 
 def inference(entry: zoo.Entry, shape: tuple[int, ...]) -> Iterator[Program]:
@@ -202,6 +209,10 @@ def cases(options: Namespace) -> Iterator[Case]:
         shapes = entry.shapes[2:] if options.fresh else entry.shapes[:2]
         for shape in [(batch, *shapes[0][1:]) for batch in (1, 64)] if options.forward else shapes:
             stop = threading.Event()
-            programs = partial(inference, entry, shape) if options.forward else partial(training, entry, shape, stop)
+            programs = (
+                partial(inference, entry, shape)
+                if options.forward
+                else partial(training, entry, shape, stop, options.torch_compile)
+            )
             yield Case(f"{entry.name}, {'x'.join(map(str, shape))}", programs, 1e-2)
             stop.set()

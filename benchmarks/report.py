@@ -20,6 +20,8 @@ def figures(case: Case, best: dict[str, Program]) -> dict[str, float]:
             row["fit vs JAX"] = min(peers) / best["fit"].milliseconds
     if "torch" in best:
         row["vs torch"] = best["torch"].milliseconds / ours.milliseconds
+    if "torch.compile" in best:
+        row["vs torch.compile"] = best["torch.compile"].milliseconds / ours.milliseconds
     if case.flops:
         row["of ceiling"] = 1e3 * case.flops / ours.milliseconds / _peak_flops(case.dtype)
     if (flax := best.get("flax")) and flax.compile_seconds and ours.compile_seconds:
@@ -42,7 +44,7 @@ def print_table(cases: Iterable[Case], seconds: float) -> None:
             f"| {case.name} | {' | '.join(f'{v:.0f}' if v >= 100 else f'{v:.3g}' for v in row.values())} |", flush=True
         )
     print()
-    for name in ("vs JAX", "fit vs JAX", "vs torch"):
+    for name in ("vs JAX", "fit vs JAX", "vs torch", "vs torch.compile"):
         if len(ratios := [row[name] for row in rows if name in row]) > 1:
             mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
             print(f"{name}: geometric mean {mean:.2f}, median {median:.2f}, least {min(ratios):.2f}")
