@@ -17,6 +17,12 @@ from .data import Batch, Dataset
 
 PREFETCHED = 2
 
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},
+    # A resumed run compiles again, and must get the same sums: no atomics, and no choice of algorithm by timing.
+    "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0},
+}
+
 
 class Placement:
     """Data parallelism over every device of every process."""
@@ -35,8 +41,7 @@ class Placement:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if several else contextlib.nullcontext():
                 return f(*args)
 
-        on_cpu = self.devices[0].platform == "cpu"
-        return jax.jit(under_mesh, compiler_options={"xla_cpu_prefer_vector_width": 512} if on_cpu else None, **options)
+        return jax.jit(under_mesh, compiler_options=COMPILER_OPTIONS.get(self.devices[0].platform), **options)
 
     def put(self, tree: Any, sharding: Any) -> Any:
         """A fresh copy on the devices of a tree that every process holds whole, so that it is safe to donate."""

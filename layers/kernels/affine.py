@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .._inputs import leading, widen
 from .kernel import Kernel
-from .scheduling import if_sound, on_cpu
+from .scheduling import barrier, if_sound, on_cpu
 
 
 def sum_to(x: Array, shape: Sequence[int]) -> Array:
@@ -24,9 +24,12 @@ def sum_to(x: Array, shape: Sequence[int]) -> Array:
     axes = [axis for axis, size in enumerate(shape) if size == 1 != x.shape[axis]]
     plain_sharding = not any(jax.typeof(x).sharding.spec)
     if axes and axes[-1] == len(axes) - 1 and isinstance(width, int) and width > 8192 and plain_sharding:
-        # XLA sums very wide rows 30 times slower than it multiplies them by ones.
-        ones = lax.optimization_barrier(jnp.ones((2, math.prod(x.shape[: len(axes)])), x.dtype))
-        return jnp.dot(ones, x.reshape(ones.shape[1], width), precision="highest")[0].reshape(shape)
+
+        def by_product() -> Array:  # XLA sums very wide rows 30 times slower than it multiplies them by ones
+            ones = barrier(jnp.ones((2, math.prod(x.shape[: len(axes)])), x.dtype))
+            return jnp.dot(ones, x.reshape(ones.shape[1], width), precision="highest")[0].reshape(shape)
+
+        return on_cpu(by_product, lambda: x.sum(axes, keepdims=True))
     return x.sum(axes, keepdims=True)
 
 
@@ -62,7 +65,7 @@ def _affine_backward(_: None, x: Array, terms: Affine, residuals: None, dy: Arra
     d_gain = d_mean = None
     dx = dy if gain is None else dy * gain
     if gain is not None:
-        own_dy, own_x, own_mean = lax.optimization_barrier((dy, x, mean))
+        own_dy, own_x, own_mean = barrier((dy, x, mean))
         d_gain = sum_to(own_dy * (own_x if mean is None else own_x - own_mean), gain.shape)
     if mean is not None and gain is not None:  # a mean is shaped like its gain, so the bias's sum can serve
         d_mean = -gain * sum_to(dy, mean.shape)
@@ -91,7 +94,7 @@ def _masked(x: Array, mask: Array | None) -> Array:
 @partial(jax.jit, static_argnums=0)
 def _variance(shape: tuple[int, ...], x: Array, mask: Array | None, mean: Array, n: Array) -> Array:
     """A second pass, because E[x²] - E[x]² cancels to noise when the mean is large."""
-    return sum_to(jnp.square(_masked(x - lax.optimization_barrier(mean), mask)), shape) / n
+    return sum_to(jnp.square(_masked(x - barrier(mean), mask)), shape) / n
 
 
 def _moments(shape: tuple[int, ...], inputs: tuple[Array, Array | None], _: None) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .kernel import Kernel
+from .scheduling import barrier
 
 Rows = tuple[Array, Array]
 """Wide logits (..., classes), and labels (...)."""
@@ -29,7 +30,7 @@ def _forward(_: None, rows: Rows, weights: None) -> tuple[Array, tuple[Array, Ar
 
 def _backward(_: None, rows: Rows, weights: None, residuals: tuple[Array, Array], d_loss: Array) -> tuple[Rows, None]:
     # Without the barrier, XLA would store the forward pass's exponentials.
-    (logits, labels), (largest, total) = lax.optimization_barrier((rows, residuals))
+    (logits, labels), (largest, total) = barrier((rows, residuals))
     d_loss = d_loss[..., None]
     return (
         jnp.exp(logits - largest) * (d_loss / total) - jnp.where(_at_label(logits, labels), d_loss, 0),

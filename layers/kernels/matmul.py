@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from .._inputs import wide
 from .kernel import Kernel
-from .scheduling import when_needed
+from .scheduling import barrier, when_needed
 
 
 def product(a: Array, b: Array) -> Array:
@@ -20,7 +20,7 @@ def product_nt(a: Array, b: Array) -> Array:
 
 def transposed(a: Array) -> Array:
     """`a.T` as a real copy. Without the barrier, XLA folds the transpose into a slower kind of product."""
-    return lax.optimization_barrier(a.T)
+    return barrier(a.T)
 
 
 def product_tn(a: Array, b: Array, are_stored: bool = False) -> Array:
@@ -30,11 +30,11 @@ def product_tn(a: Array, b: Array, are_stored: bool = False) -> Array:
     """
     a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
     if are_stored and a.dtype == wide(a.dtype):
-        a, b = lax.optimization_barrier((a, b))
-        return lax.optimization_barrier(a.T @ b)
+        a, b = barrier((a, b))
+        return barrier(a.T @ b)
     rows, left, right = *a.shape, b.shape[1]
     if (rows + left) * right < rows * left:  # the other way round moves fewer elements
-        return lax.optimization_barrier(product(transposed(b), a)).T
+        return barrier(product(transposed(b), a)).T
     return product(transposed(a), b)
 
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .kernel import Kernel
+from .scheduling import barrier
 from .taps import MAX_GATHERS, add_up
 
 
@@ -58,7 +59,7 @@ def _gather(table: Table, x: Array) -> Array:
         return _plain(table, x, None)
     columns = zip(table.indices.T, table.weights.T)
     terms = [take(x, indices, table.axis) * _along(weights, x, table.axis) for indices, weights in columns]
-    return lax.optimization_barrier(add_up(terms))
+    return barrier(add_up(terms))
 
 
 resample = Kernel(

@@ -15,9 +15,14 @@ def on_cpu(cpu: Callable[..., Any], elsewhere: Callable[..., Any], *args: Any) -
     return lax.platform_dependent(*args, cpu=cpu, default=elsewhere)
 
 
-def _not_inlined(f: Callable[..., Any], *args: Any) -> Any:
-    call = jax.jit(f)
-    return on_cpu(lambda *args: set_xla_metadata(call(*args), inlineable="false"), call, *args)
+def barrier(tree: Any) -> Any:
+    """Keeps XLA from rewriting across these arrays, or merging what is computed from them with its equals."""
+    return on_cpu(lax.optimization_barrier, lambda tree: tree, tree)
+
+
+def _not_inlined(results: Any) -> Any:
+    """Marks the jitted call that gave these results."""
+    return set_xla_metadata(results, inlineable="false")
 
 
 def when_needed(f: Callable[..., Any], *args: Any) -> Any:
@@ -27,7 +32,10 @@ def when_needed(f: Callable[..., Any], *args: Any) -> Any:
     forward pass. It would also copy a donated weight, in case the update came before the weight's last use.
     Small arrays are left alone, because parts of different layers can then run side by side.
     """
-    return _not_inlined(f, *args) if any(leaf.size > LARGE for leaf in jax.tree.leaves(args)) else f(*args)
+    if all(leaf.size <= LARGE for leaf in jax.tree.leaves(args)):
+        return f(*args)
+    call = jax.jit(f)  # traced once for both platforms
+    return on_cpu(lambda *args: _not_inlined(call(*args)), call, *args)
 
 
 def stored(x: Array) -> Array:
@@ -35,7 +43,7 @@ def stored(x: Array) -> Array:
 
     An optimisation barrier alone is gone by the time that loops are fused.
     """
-    return _not_inlined(lax.optimization_barrier, x)
+    return on_cpu(lambda x: _not_inlined(jax.jit(lax.optimization_barrier)(x)), lambda x: x, x)
 
 
 @jax.custom_batching.custom_vmap

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import fnet
@@ -12,6 +14,22 @@ from ..support import KEY, normal, recurrent_weights
 IMAGE, SEQUENCE, ROWS = normal(4, 5, 6, 4), normal(4, 5, 4), normal(4, 6)
 C, STATS = (normal(4, seed=1), normal(4, seed=2)), {"mean": np.linspace(-1, 1, 4), "var": np.linspace(1, 2, 4)}
 IDS = np.array([[0, 2], [2, 2], [1, 4], [3, 0]])
+
+
+def with_gradients(f):
+    """`(x, *weights) -> outputs, gradients`, for a scalar that is not linear in the outputs."""
+
+    def loss(x, *weights):
+        y = f(x, *weights)
+        return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(y)), y
+
+    def both(*args):
+        floats = [
+            index for index, arg in enumerate(args) if jnp.issubdtype(jax.tree.leaves(arg)[0].dtype, jnp.floating)
+        ]
+        return jax.grad(loss, floats, has_aux=True)(*args)[::-1]
+
+    return both
 
 
 def _recurrent(cell):

@@ -14,23 +14,9 @@ from fnet import layers
 from fnet.testing import assert_close, check_layer
 
 from ..support import KEY, normal
-from .catalogue import FUNCTIONS, MIXES_ROWS, MODULES
+from .catalogue import FUNCTIONS, MIXES_ROWS, MODULES, with_gradients
 
 every_function = pytest.mark.parametrize("name", FUNCTIONS)
-
-
-def with_gradients(f):
-    """`(x, *weights) -> outputs, gradients`, for a scalar that is not linear in the outputs."""
-
-    def loss(x, *weights):
-        y = f(x, *weights)
-        return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(y)), y
-
-    def both(*args):
-        floats = [index for index, arg in enumerate(args) if jax.tree.leaves(arg)[0].dtype.kind == "f"]
-        return jax.grad(loss, floats, has_aux=True)(*args)[::-1]
-
-    return both
 
 
 def test_the_catalogue_is_complete():

@@ -180,3 +180,12 @@ def test_attention(causal, dtype):
 def test_errors_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("keep_output", [False, True])
+def test_relu_keeps_a_nan_when_xla_fuses_it_into_a_reduction(keep_output):
+    x, relu = normal(64, 64), partial(layers.relu, keep_output=keep_output)
+    x[3, 5], x[0, 0] = np.nan, 0
+    sums = jax.jit(lambda x: relu(x).sum(0))(x)
+    np.testing.assert_array_equal(np.isnan(sums), np.arange(64) == 5)
+    np.testing.assert_array_equal(jax.grad(lambda x: relu(x).sum())(x), ~(x <= 0))

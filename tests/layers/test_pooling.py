@@ -105,3 +105,10 @@ def test_integers_and_nan(engine, window):
 def test_errors_name_the_cause(options, message):
     with pytest.raises(ValueError, match=message):
         layers.max_pool(np.ones((1, 5, 5, 1)), **options)
+
+
+def test_a_large_max_pool_keeps_a_nan_at_any_tap():
+    x = normal(4, 32, 32, 64)
+    x[0, 0, 0, 0] = x[0, 0, 1, 1] = x[0, 1, 0, 2] = x[0, 1, 1, 3] = np.nan
+    expected = np.maximum(x, 0).reshape(4, 16, 2, 16, 2, 64).max((2, 4))
+    np.testing.assert_array_equal(jax.jit(lambda x: layers.max_pool(layers.relu(x), 2))(x), expected)
