@@ -16,6 +16,8 @@ class Cell(NamedTuple):
     Attributes:
         activate: `(from_x, from_h) -> kept`, from each gate's two products, biases included.
         advance: `(kept, state) -> state`.
+        retreat: `(kept, state, d_after) -> (d_kept, d_state)`: the gradient of `advance`. It is written out because
+            a GPU kernel cannot hold what `jax.vjp` makes.
         slopes: `(kept, d_kept) -> (d_from_x, d_from_h)`: the gradient of `activate`, from its outputs alone.
     """
 
@@ -23,6 +25,7 @@ class Cell(NamedTuple):
     kept: int
     activate: Callable[[Blocks, Blocks], Blocks]
     advance: Callable[[Blocks, Blocks], Blocks]
+    retreat: Callable[[Blocks, Blocks, Blocks], tuple[Blocks, Blocks]]
     slopes: Callable[[Blocks, Blocks], tuple[Blocks, Blocks]]
 
 
@@ -34,10 +37,21 @@ def lstm_gates(i: Array, f: Array, g: Array, o: Array) -> Blocks:
     return _sigmoid(i), _sigmoid(f), jnp.tanh(g), _sigmoid(o)
 
 
+def _lstm_activate(from_x: Blocks, from_h: Blocks) -> Blocks:
+    return lstm_gates(*map(jnp.add, from_x, from_h))
+
+
 def lstm_advance(kept: Blocks, state: Blocks) -> Blocks:
     i, f, g, o = kept
     c = f * state[-1] + i * g
     return o * jnp.tanh(c), c
+
+
+def _lstm_retreat(kept: Blocks, state: Blocks, d_after: Blocks) -> tuple[Blocks, Blocks]:
+    (i, f, g, o), (dh, dc) = kept, d_after
+    squashed = jnp.tanh(lstm_advance(kept, state)[1])
+    dc = dc + dh * o * (1 - squashed * squashed)
+    return (dc * g, dc * state[1], dc * i, dh * squashed), (jnp.zeros_like(dh), dc * f)
 
 
 def _lstm_slopes(kept: Blocks, d_kept: Blocks) -> tuple[Blocks, Blocks]:
@@ -56,6 +70,11 @@ def _gru_advance(kept: Blocks, state: Blocks) -> Blocks:
     return ((1 - z) * n + z * state[0],)
 
 
+def _gru_retreat(kept: Blocks, state: Blocks, d_after: Blocks) -> tuple[Blocks, Blocks]:
+    (_, z, n, _), (dh,), unused = kept, d_after, jnp.zeros_like(d_after[0])
+    return (unused, dh * (state[0] - n), dh * (1 - z), unused), (dh * z,)
+
+
 def _gru_slopes(kept: Blocks, d_kept: Blocks) -> tuple[Blocks, Blocks]:
     (r, z, n, n_from_h), (_, dz, dn, _) = kept, d_kept
     dn = dn * (1 - n * n)
@@ -68,11 +87,14 @@ def _elman(activation: Callable[[Array], Array], slope: Callable[[Array, Array],
         d = (slope(kept[0], d_kept[0]),)
         return d, d
 
-    return Cell(1, 1, lambda from_x, from_h: (activation(from_x[0] + from_h[0]),), lambda kept, _: kept, slopes)
+    def activate(from_x: Blocks, from_h: Blocks) -> Blocks:
+        return (activation(from_x[0] + from_h[0]),)
+
+    return Cell(1, 1, activate, lambda kept, _: kept, lambda _, state, d: (d, (jnp.zeros_like(d[0]),)), slopes)
 
 
-LSTM = Cell(4, 4, lambda from_x, from_h: lstm_gates(*map(jnp.add, from_x, from_h)), lstm_advance, _lstm_slopes)
-GRU = Cell(3, 4, _gru_activate, _gru_advance, _gru_slopes)
+LSTM = Cell(4, 4, _lstm_activate, lstm_advance, _lstm_retreat, _lstm_slopes)
+GRU = Cell(3, 4, _gru_activate, _gru_advance, _gru_retreat, _gru_slopes)
 ELMAN = {
     "tanh": _elman(jnp.tanh, lambda h, dh: dh * (1 - h * h)),
     "relu": _elman(lambda z: jnp.where(z <= 0, 0, z), lambda h, dh: jnp.where(h <= 0, 0, dh)),
@@ -90,6 +112,17 @@ def finish_step(cell: Cell, kept: Blocks, state: Blocks, real: Array | None) -> 
     if real is None:
         return new, new[0]
     return tuple(jnp.where(real, after, before) for after, before in zip(new, state)), jnp.where(real, new[0], 0)
+
+
+def step_back(
+    cell: Cell, kept: Blocks, state: Blocks, real: Array | None, d_state: Blocks, dy: Array
+) -> tuple[Blocks, Blocks, Blocks]:
+    """The gradients of each gate's two products, and of the entering state apart from its way through wh."""
+    d_after = restart((d_state[0] + dy, *d_state[1:]), real)
+    d_kept, d_entering = cell.retreat(kept, state, d_after)
+    if real is not None:
+        d_entering = tuple(jnp.where(real, ran, held) for ran, held in zip(d_entering, d_state))
+    return *cell.slopes(kept, d_kept), d_entering
 
 
 class Steps(NamedTuple):

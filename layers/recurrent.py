@@ -11,11 +11,15 @@ from jax.typing import ArrayLike
 
 from . import _cells, _inputs
 from ._cells import Blocks, Cell, Options, Steps, Weights
+from .kernels import cuda
 from .kernels import recurrent as tuned
 from .kernels.kernel import Kernel
 from .kernels.matmul import product
 from .kernels.scheduling import when_needed
-from .kernels.sharding import vary_alike
+from .kernels.sharding import by_rows, vary_alike
+
+GPU_ENGINES = {"lstm": ("cudnn", "fused"), "gru": ("fused",)}
+"""`"auto"` picks none of these, because none has passed its tests on a real GPU."""
 
 
 def lstm(
@@ -43,7 +47,7 @@ def lstm(
         lengths: (N,). Later steps output zeros and leave the carry as it is.
         static: (N, S), an input to every step.
         reverse: run from each row's last real step to its first. `cont` marks the same boundaries.
-        engine: `"auto"`, or `"plain"` for the untuned definition.
+        engine: `"auto"`; `"plain"` for the untuned definition; or, on a GPU, `"fused"` or `"cudnn"` (docs/gpu.md).
 
     Returns:
         Every step's h, (N, T, H), and the last `(h, c)`. A given carry keeps its dtypes; otherwise h has the
@@ -136,8 +140,9 @@ def _recur(
     reverse: bool,
     engine: str,
 ) -> tuple[Array, Blocks]:
-    _inputs.one_of(layer, "engine", engine, _inputs.ENGINES)
+    _inputs.one_of(layer, "engine", engine, _inputs.ENGINES + GPU_ENGINES.get(layer, ()))
     x = _inputs.shaped(layer, "x", _inputs.floating(layer, x), ("N", "T", "D"))
+    _check_gpu_engine(layer, engine, x, cont, static)
     batch, length, features = x.shape
     static = _inputs.optional(layer, "static", static, (batch, "S"))
     weights = _checked_weights(layer, cell, weights, features, static)
@@ -151,6 +156,20 @@ def _recur(
     if lengths is not None:
         lengths = _inputs.lengths(layer, lengths, batch, length)
     return _run(x, weights, carry, cont, lengths, static, Options(cell, bool(reverse)), engine)
+
+
+def _check_gpu_engine(layer: str, engine: str, x: Array, cont: Any, static: Any) -> None:
+    problem = None
+    if engine == "fused" and jax.__version_info__ < (0, 11):
+        problem = f"needs JAX 0.11 or later, but this is {jax.__version__}"
+    elif engine == "cudnn" and (cont is not None or static is not None):
+        problem = f"cannot take {'static' if cont is None else 'cont'}"
+    elif engine == "cudnn" and x.dtype != jnp.float32:
+        problem = f"needs float32, but x is {x.dtype}"
+    elif engine == "cudnn" and not cuda.is_available():
+        problem = "needs an NVIDIA GPU, but JAX sees none"
+    if problem:
+        raise ValueError(f"{layer}: engine {engine!r} {problem}; engine 'auto' has no such limit")
 
 
 def _checked_weights(
@@ -199,9 +218,22 @@ def _run(
     steps = Steps(x, state, from_static, _goes_on(cont, real, options.reverse), real)
     bh = weights["bh"].astype(wide) if "bh" in weights else None
     cast = Weights(weights["wx"].astype(dtype), weights["wh"].astype(dtype), weights["b"].astype(wide), bh)
-    # A single step has no loop to tune.
-    y, state = _kernel("plain" if length == 1 else engine, options, steps, cast)
+    y, state = _by_engine(engine, options, steps, cast)
     return y, tuple(after.astype(before.dtype) for after, before in zip(state, carry))
+
+
+def _by_engine(engine: str, options: Options, steps: Steps, weights: Weights) -> tuple[Array, Blocks]:
+    """The GPU engines are imported on demand, to keep `import fnet` quick."""
+    if engine == "fused":
+        from .kernels import fused
+
+        x = cuda.required(steps.x, "engine 'fused' needs an NVIDIA GPU, but this program is for another platform")
+        return Kernel(_plain, fused.forward, fused.backward)(engine, options, steps._replace(x=x), weights)
+    if engine == "cudnn" and steps.x.size and weights.wh.size:
+        from .kernels import cudnn
+
+        return by_rows(partial(cudnn.run, options), partial(_plain, options), steps, weights)
+    return _kernel("plain" if steps.x.shape[1] == 1 else engine, options, steps, weights)  # one step has no loop
 
 
 def _goes_on(cont: Array | None, real: Array | None, reverse: bool) -> Array | None:

@@ -14,6 +14,7 @@ KEY = jax.random.key(0)
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 
 engines = pytest.mark.parametrize("engine", ["auto", "plain"])
+needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the fused engine needs JAX 0.11")
 
 
 def normal(*shape, seed=0, scale=1.0, dtype=np.float32):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._cells import Blocks, Options, Steps, Weights, finish_step, restart
+from .._cells import Blocks, Options, Steps, Weights, finish_step, restart, step_back
 from .._inputs import wide, widen
 from .chunks import over_chunks, read, write
 from .matmul import product, product_nt, product_tn, transposed
@@ -31,7 +31,7 @@ def _chunk_steps(x: Array, hidden: int) -> int:
     return min(CHUNK_ROWS, max(batch * length // 6, features + hidden, 64, min(16 * batch, 512))) // batch
 
 
-def _entering_h(steps: Steps, y: Array, start: Any, size: int, reverse: bool) -> Array:
+def entering_h(steps: Steps, y: Array, start: Any, size: int, reverse: bool) -> Array:
     """The h that entered each step of a chunk, (size, N, H). It is read back from the output, not stored twice."""
     before = start + jnp.arange(size) + (1 if reverse else -1)
     ran = ((before >= 0) & (before < y.shape[1]))[:, None, None]
@@ -39,6 +39,25 @@ def _entering_h(steps: Steps, y: Array, start: Any, size: int, reverse: bool) ->
         ran &= steps.real.take(before, 1, mode="clip").swapaxes(0, 1)
     h = jnp.where(ran, widen(y.take(before, 1, mode="clip").swapaxes(0, 1)), steps.state[0][None])
     return restart((h,), None if steps.goes_on is None else _time_major(steps.goes_on, start, size))[0]
+
+
+def offset(steps: Steps, weights: Weights) -> Array:
+    """What is added to the input's product at every step, (N or 1, gates · H)."""
+    return weights.b[None] if steps.from_static is None else weights.b[None] + steps.from_static
+
+
+def gradients(
+    steps: Steps, weights: Weights, x: Array, h: Array, d_from_x: Array, d_from_h: Array
+) -> tuple[Array, Array | None, Weights]:
+    """What some steps add to the gradients of x, the static input and the weights. Arguments are time-major."""
+    d_weights = Weights(
+        wx=product_tn(x, d_from_x.astype(x.dtype)),
+        wh=product_tn(h.astype(x.dtype), d_from_h.astype(x.dtype)),
+        b=d_from_x.sum((0, 1)),
+        bh=None if weights.bh is None else d_from_h.sum((0, 1)),
+    )
+    dx = product_nt(d_from_x.astype(x.dtype), weights.wx).swapaxes(0, 1)
+    return dx, None if steps.from_static is None else d_from_x.sum(0), d_weights
 
 
 def _at(x: Array, t: Any, axis: int = 0) -> Array:
@@ -64,7 +83,7 @@ def _each_step(body: Any, state: Any, size: int, reverse: bool) -> Any:
 def forward(options: Options, steps: Steps, weights: Weights) -> tuple[tuple[Array, Blocks], History]:
     cell, x = options.cell, steps.x
     (batch, length, _), hidden = x.shape, weights.wh.shape[0]
-    offset = weights.b[None] if steps.from_static is None else weights.b[None] + steps.from_static
+    added = offset(steps, weights)
 
     def chunk(start: Any, size: int, carried: Any) -> Any:
         projected = product(_time_major(x, start, size), weights.wx)
@@ -72,7 +91,7 @@ def forward(options: Options, steps: Steps, weights: Weights) -> tuple[tuple[Arr
         def from_x(index: Any, gate: int) -> Array:
             corner = (index, 0, gate * hidden)
             block = lax.dynamic_slice(projected, corner, (1, batch, hidden), allow_negative_indices=False)
-            return block[0] + _block(offset, gate, hidden)
+            return block[0] + _block(added, gate, hidden)
 
         def step(index: Any, carried: Any) -> Any:
             state, y, history = carried
@@ -112,7 +131,7 @@ def backward(
         return product_nt(weights.wh, d_from_h).T if wh_t is None else product(d_from_h, wh_t)
 
     def chunk(start: Any, size: int, carried: Any) -> Any:
-        entering_h = _entering_h(steps, history[0], start, size, options.reverse)
+        entering = entering_h(steps, history[0], start, size, options.reverse)
 
         def store(buffer: Array, blocks: Blocks, index: Any) -> Array:
             for gate, block in enumerate(blocks):
@@ -124,10 +143,9 @@ def backward(
             d_state, d_from_x, d_from_h = carried
             goes_on, real = _masks_at(steps, start + index)
             kept, rest = jax.tree.map(lambda values: _at(values, start + index), history[1:])
-            state = _at(entering_h, index), *rest
-            _, pull_back = jax.vjp(lambda kept, state: finish_step(cell, kept, state, real), kept, state)
-            d_kept, (dh, *d_rest) = pull_back((d_state, widen(_at(dy, start + index, 1))))
-            x_blocks, h_blocks = cell.slopes(kept, d_kept)
+            state = _at(entering, index), *rest
+            own_dy = widen(_at(dy, start + index, 1))
+            x_blocks, h_blocks, (dh, *d_rest) = step_back(cell, kept, state, real, d_state, own_dy)
             d_from_h = store(d_from_h, h_blocks, index)
             if d_from_x is not None:
                 d_from_x = store(d_from_x, x_blocks, index)
@@ -140,15 +158,8 @@ def backward(
         buffers = (None if weights.bh is None else blank), blank
         d_state, d_from_x, d_from_h = _each_step(step, (d_state, *buffers), size, not options.reverse)
         d_from_x = d_from_h if d_from_x is None else d_from_x
-        d_weights = Weights(
-            wx=product_tn(_time_major(x, start, size), d_from_x.astype(x.dtype)),
-            wh=product_tn(entering_h.astype(x.dtype), d_from_h.astype(x.dtype)),
-            b=d_from_x.sum((0, 1)),
-            bh=None if weights.bh is None else d_from_h.sum((0, 1)),
-        )
-        d_static = None if steps.from_static is None else d_from_x.sum(0)
-        dx = write(dx, product_nt(d_from_x.astype(x.dtype), weights.wx).swapaxes(0, 1), start, 1)
-        return d_state, dx, jax.tree.map(jnp.add, sums, (d_static, d_weights))
+        own_dx, *terms = gradients(steps, weights, _time_major(x, start, size), entering, d_from_x, d_from_h)
+        return d_state, write(dx, own_dx, start, 1), jax.tree.map(jnp.add, sums, tuple(terms))
 
     dx, sums = jax.tree.map(lambda a: zeros(a.shape, wide(x.dtype), x), (x, (steps.from_static, weights)))
     d_state, dx, (d_static, d_weights) = over_chunks(
