@@ -109,11 +109,14 @@ def torch_layer_program(f: Any, weights: list[Any], x: Any, backward: bool, ours
 
     def both() -> list[Any]:
         y = f(x)
-        return [y, *torch.autograd.grad(y, [x, *weights], dy)]
+        gradients = torch.autograd.grad(y, [x, *weights], dy)
+        if y.is_cuda:
+            torch.cuda.synchronize()
+        return [y, *gradients]
 
     dy = f(x.requires_grad_(backward)).detach().cos()
     call = both if backward else forward
-    return Program("torch", call, [ours(tensor).detach().float().numpy() for tensor in call()[:2]])
+    return Program("torch", call, [ours(tensor).detach().float().cpu().numpy() for tensor in call()[:2]])
 
 
 def check_agreement(case: Case, programs: list[Program]) -> None:

@@ -1,6 +1,7 @@
 """Results as Markdown tables."""
 
 import functools
+import itertools
 import statistics
 from collections.abc import Iterable
 
@@ -8,6 +9,7 @@ from . import harness
 from .harness import Case, Program
 
 JAX_PEERS = ("flax", "equinox")
+GPU_ENGINES = ("fused", "cudnn")
 
 
 def figures(case: Case, best: dict[str, Program]) -> dict[str, float]:
@@ -20,6 +22,9 @@ def figures(case: Case, best: dict[str, Program]) -> dict[str, float]:
             row["fit vs JAX"] = min(peers) / best["fit"].milliseconds
     if "torch" in best:
         row["vs torch"] = best["torch"].milliseconds / ours.milliseconds
+    for engine, peer in itertools.product(GPU_ENGINES, ("flax", "torch")):
+        if engine in best and peer in best:
+            row[f"{engine} vs {peer}"] = best[peer].milliseconds / best[engine].milliseconds
     if "torch.compile" in best:
         row["vs torch.compile"] = best["torch.compile"].milliseconds / ours.milliseconds
     if case.flops:
@@ -44,7 +49,7 @@ def print_table(cases: Iterable[Case], seconds: float) -> None:
             f"| {case.name} | {' | '.join(f'{v:.0f}' if v >= 100 else f'{v:.3g}' for v in row.values())} |", flush=True
         )
     print()
-    for name in ("vs JAX", "fit vs JAX", "vs torch", "vs torch.compile"):
+    for name in dict.fromkeys(name for row in rows for name in row if "vs " in name):
         if len(ratios := [row[name] for row in rows if name in row]) > 1:
             mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
             print(f"{name}: geometric mean {mean:.2f}, median {median:.2f}, least {min(ratios):.2f}")

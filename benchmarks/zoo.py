@@ -33,6 +33,16 @@ def resnet18() -> Iterator[Any]:
     yield from (GlobalAvgPool(), Dense(10))
 
 
+def resnet50() -> Iterator[Any]:
+    yield from (normed(64, 7, stride=2), MaxPool(3, stride=2, padding=1))
+    for width, depth in zip((64, 128, 256, 512), (3, 4, 6, 3)):
+        for block in range(depth):
+            stride = 1 if block or width == 64 else 2
+            body = Sequential(normed(width, 1), normed(width, 3, stride=stride), normed(4 * width, 1, None))
+            yield from (Residual(body, None if block else normed(4 * width, 1, None, stride=stride)), relu)
+    yield from (GlobalAvgPool(), Dense(10))
+
+
 def mobilenet_v2() -> Iterator[Any]:
     yield normed(channels := 32, 3, relu6, stride=2)
     for features, expansion, depth, stride in MOBILENET_STAGES:

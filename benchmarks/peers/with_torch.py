@@ -123,6 +123,8 @@ def _recurrent(layer: Any, params: Any, sides: dict[str, torch.Tensor]) -> nn.Mo
         }
         _loaded(module, **{key + suffix: array for key, array in arrays.items()})
         getattr(module, f"bias_hh{suffix}").requires_grad_("bh" in own)
+    if "cont" not in sides:
+        module.flatten_parameters()  # or cuDNN would copy them on every call
 
     def run(x: torch.Tensor, module: nn.Module) -> torch.Tensor:
         if "cont" in sides:
