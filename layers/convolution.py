@@ -1,5 +1,6 @@
 """Convolution and transposed convolution in 1 to 3 dimensions."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -135,7 +136,8 @@ def _kernel(plain: Callable[..., Array], fast: Callable[..., Array], transposed:
         def elsewhere(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
             return jax.vjp(partial(plain, options), x, w)[1](dy)
 
-        return on_cpu(partial(when_needed, tuned_gradients), elsewhere, x, w, dy)
+        rows = math.prod(options.window.size[:-1])  # patches repeat the input for each row of the kernel
+        return on_cpu(partial(when_needed, tuned_gradients, growth=rows), elsewhere, x, w, dy)
 
     return Kernel(plain, forward, backward)
 

@@ -100,7 +100,7 @@ def weight_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
     if _is_depthwise(channels, features, groups):
         return depthwise.weight_gradient(widen(x), widen(dy), window)[..., None, :]
     if groups == 1 and window.taps == 1:
-        return product_tn(sliced(x, window)[0], dy, are_stored=True).reshape(*window.size, channels, features)
+        return product_tn(sliced(x, window)[0], dy, in_place=True).reshape(*window.size, channels, features)
     if groups == 1 and 1 < folding.columns_at_once(x.shape, features, window) == dy.shape[-2]:
         return folding.weight_gradient(widen(x), widen(dy), window)
     if groups == 1 and channels < THIN and features >= FEW_CHANNELS and window.taps <= MAX_TAPS:

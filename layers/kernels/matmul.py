@@ -23,13 +23,13 @@ def transposed(a: Array) -> Array:
     return barrier(a.T)
 
 
-def product_tn(a: Array, b: Array, are_stored: bool = False) -> Array:
+def product_tn(a: Array, b: Array, in_place: bool = False) -> Array:
     """`a.T @ b` over all leading axes: a weight's gradient.
 
-    An operand that has yet to be computed is transposed on the way. Stored ones are best read where they lie.
+    An operand that has yet to be computed is transposed on the way. Stored ones are best read `in_place`.
     """
     a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
-    if are_stored and a.dtype == wide(a.dtype):
+    if in_place and a.dtype == wide(a.dtype):
         a, b = barrier((a, b))
         return barrier(a.T @ b)
     rows, left, right = *a.shape, b.shape[1]
@@ -39,7 +39,7 @@ def product_tn(a: Array, b: Array, are_stored: bool = False) -> Array:
 
 
 def _gradients(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
-    return product_nt(dy, w), product_tn(x, dy, are_stored=True)
+    return product_nt(dy, w), product_tn(x, dy, in_place=True)
 
 
 matmul = Kernel(

@@ -16,6 +16,7 @@ from .._cells import Blocks, Options, Steps, Weights, finish_step, restart, step
 from .._inputs import wide, widen
 from .chunks import over_chunks, read, write
 from .matmul import product, product_nt, product_tn, transposed
+from .scheduling import stored
 from .sharding import zeros
 
 CHUNK_ROWS = 2048  # enough for a product at full speed
@@ -50,9 +51,10 @@ def gradients(
     steps: Steps, weights: Weights, x: Array, h: Array, d_from_x: Array, d_from_h: Array
 ) -> tuple[Array, Array | None, Weights]:
     """What some steps add to the gradients of x, the static input and the weights. Arguments are time-major."""
+    in_place = h.shape[-1] <= 128  # for narrow products, transposing costs more than it saves
     d_weights = Weights(
-        wx=product_tn(x, d_from_x.astype(x.dtype)),
-        wh=product_tn(h.astype(x.dtype), d_from_h.astype(x.dtype)),
+        wx=product_tn(x, d_from_x.astype(x.dtype), in_place),
+        wh=product_tn(h.astype(x.dtype), d_from_h.astype(x.dtype), in_place),
         b=d_from_x.sum((0, 1)),
         bh=None if weights.bh is None else d_from_h.sum((0, 1)),
     )
@@ -131,7 +133,7 @@ def backward(
         return product_nt(weights.wh, d_from_h).T if wh_t is None else product(d_from_h, wh_t)
 
     def chunk(start: Any, size: int, carried: Any) -> Any:
-        entering = entering_h(steps, history[0], start, size, options.reverse)
+        entering = stored(entering_h(steps, history[0], start, size, options.reverse))
 
         def store(buffer: Array, blocks: Blocks, index: Any) -> Array:
             for gate, block in enumerate(blocks):

@@ -25,14 +25,15 @@ def _not_inlined(results: Any) -> Any:
     return set_xla_metadata(results, inlineable="false")
 
 
-def when_needed(f: Callable[..., Any], *args: Any) -> Any:
+def when_needed(f: Callable[..., Any], *args: Any, growth: int = 1) -> Any:
     """`f(*args)`, no part of which starts before all arguments are ready. For backward passes.
 
     XLA starts each operation as early as it can, so transposes and zeros would take up memory all through the
     forward pass. It would also copy a donated weight, in case the update came before the weight's last use.
-    Small arrays are left alone, because parts of different layers can then run side by side.
+    Small arrays are left alone, because parts of different layers can then run side by side. `growth` is how many
+    times larger than its arguments the temporaries of `f` are.
     """
-    if all(leaf.size <= LARGE for leaf in jax.tree.leaves(args)):
+    if all(leaf.size * growth <= LARGE for leaf in jax.tree.leaves(args)):
         return f(*args)
     call = jax.jit(f)  # traced once for both platforms
     return on_cpu(lambda *args: _not_inlined(call(*args)), call, *args)
