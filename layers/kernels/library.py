@@ -36,11 +36,12 @@ def correlate(x: Array, w: Array, window: Window) -> Array:
     channels, features = w.shape[-2:]
     if window.rank == 3:
         return _depth_as_channels(x, w, window)
-    if any(taps > size for taps, size in zip(window.size, x.shape[1:-1])):  # the faster library would refuse it
-        x = lax.optimization_barrier(pad(x, window.padding))
+    crops = [(min(low, 0), min(high, 0)) for low, high in window.padding]
+    if any(taps > size + sum(crop) for taps, size, crop in zip(window.size, x.shape[1:-1], crops)):
+        x = lax.optimization_barrier(pad(x, window.padding))  # the faster library refuses a kernel larger than x
         window = window._replace(padding=((0, 0),) * window.rank)
     elif min(map(min, window.padding)) < 0:  # neither library crops
-        x = lax.optimization_barrier(pad(x, [(min(low, 0), min(high, 0)) for low, high in window.padding]))
+        x = lax.optimization_barrier(pad(x, crops))
         window = window._replace(padding=tuple((max(low, 0), max(high, 0)) for low, high in window.padding))
     if window.rank == 1 and shares_rows(x, w):
         row = Window((1, *window.size), (1, *window.stride), (1, *window.dilation), ((0, 0), *window.padding))
@@ -97,7 +98,7 @@ def _side_by_side(x: Array, w: Array, window: Window) -> Array:
     """The batch as one wide image, with padding between its members."""
     (batch, height, width, _), (rows, columns) = x.shape, window.output(x.shape[1:-1])
     stride, (low, high) = window.stride[1], window.padding[1]
-    pitch = math.ceil((width + max(low, high)) / stride) * stride
+    pitch = max(math.ceil((width + max(low, high)) / stride), columns) * stride
     wide = jnp.pad(_swap_leading(stored(x)), [(0, 0), (0, 0), (0, pitch - width), (0, 0)]).reshape(
         1, height, batch * pitch, -1
     )

@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 import fnet
 from fnet import layers
+from fnet.layers import pooling
+from fnet.layers.kernels import scheduling
 from fnet.testing import assert_close, check_layer
 
 from ..support import KEY, normal
@@ -59,6 +61,16 @@ def test_scan_checkpoint_sharding_and_export(name):
             check(f, *placed)
             if kind is AxisType.Auto and name not in MIXES_ROWS:
                 check(jax.shard_map(f, in_specs=(P("batch"), *[P()] * len(weights)), out_specs=P("batch")), *placed)
+
+
+@pytest.mark.parametrize("name", ["dense", "conv", "gru", "max_pool"])
+def test_the_paths_for_large_arrays_compose_too(name, monkeypatch, request):
+    monkeypatch.setattr(scheduling, "LARGE", 0)
+    monkeypatch.setattr(pooling, "LARGE", 0)
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    check_layer(*FUNCTIONS[name], dtypes=["bfloat16"])
+    test_scan_checkpoint_sharding_and_export(name)
 
 
 @every_function

@@ -157,6 +157,8 @@ METHODS = {
     "product then shifts": ((3, 40, 20), (3, 20, 9), {"dilation": 4, "padding": "causal"}),
     "one long row": ((2, 70, 20), (7, 20, 70), {"stride": 2}),
     "map smaller than the kernel": ((3, 1, 2, 20), (3, 5, 20, 20), {"stride": 2}),
+    "side by side, padded beyond the kernel": ((40, 4, 29, 64), (2, 2, 64, 64), {"stride": 3, "padding": [1, (4, 3)]}),
+    "no window reaches a row": ((33, 2, 29, 10), (4, 4, 10, 4), {"stride": (3, 2), "padding": [(4, 0), (1, 0)]}),
     "only padding": ((2, 1, 1, 3), (2, 2, 3, 4), {"dilation": 2, "padding": 1}),
 }
 
@@ -180,3 +182,19 @@ def test_a_nan_in_one_mapped_row_leaves_the_others_right():
     y, expected = jax.vmap(f)(x), jax.vmap(partial(f, engine="plain"))(x)
     np.testing.assert_array_equal(np.isnan(y), np.isnan(expected))
     assert_close(y[::2], expected[::2])
+
+
+@pytest.mark.parametrize("method", ["folded rows", "folded columns", "side by side, in chunks"])
+def test_guarded_and_chunked_methods_under_shard_map_and_second_derivatives(method):
+    x_shape, w_shape, options = METHODS[method]
+    x, w = normal(2 * x_shape[0], *x_shape[1:]), normal(*w_shape, scale=0.05)
+    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    split = jax.shard_map(
+        partial(layers.conv, **options), mesh=mesh, in_specs=(jax.P("batch"), jax.P()), out_specs=jax.P("batch")
+    )
+
+    def derivatives(f):
+        gradient = jax.grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1))
+        return jax.jit(lambda *args: jax.jvp(gradient, args, args))(x, w)
+
+    assert_close(derivatives(split), derivatives(partial(layers.conv, **options, engine="plain")), tolerance=1e-4)
