@@ -39,6 +39,7 @@ def when_needed(f: Callable[..., Any], *args: Any, growth: int = 1) -> Any:
     return on_cpu(lambda *args: _not_inlined(call(*args)), call, *args)
 
 
+@jax.jit
 def stored(x: Array) -> Array:
     """Makes XLA store `x`, instead of computing it again inside each loop that reads it. It is not copied.
 

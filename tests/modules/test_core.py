@@ -194,3 +194,19 @@ def test_errors_name_the_layer_and_the_cause():
         fnet.Sequential(fnet.Flatten)
     with pytest.raises(ValueError, match=r"body gives shape \(4, 1\)"):
         fnet.Residual(fnet.Dense(1)).init(KEY, X)
+
+
+def test_a_second_call_without_jit_compiles_nothing(caplog):
+    model = fnet.Sequential(
+        *(fnet.Conv(4, 3), fnet.BatchNorm(), fnet.MaxPool(2), fnet.Flatten()),
+        *(fnet.Dense(5), fnet.layers.relu, fnet.Dense(2)),
+    )
+    x = jnp.ones((2, 6, 6, 3))
+    params, state = model.init(KEY, x)
+    gradient = jax.grad(lambda params: model.apply(params, state, x, train=True)[0].sum())
+    with jax.log_compiles():
+        gradient(params)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        gradient(params)
+    assert "Compiling" not in caplog.text
