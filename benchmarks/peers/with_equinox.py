@@ -80,9 +80,8 @@ def _leaf(layer: Any, params: Any) -> Built:
                 f = partial(eqx.combine(weights, rest), inference=not train)
                 return jax.vmap(f, (0, None), (0, None), axis_name="rows")(x, state)
 
-            # Before any batch its running statistics are undefined, so it sees one of mean 0 and variance 1.
-            signs = jnp.broadcast_to(jnp.array([1.0, -1.0] * 5000)[:, None], (10_000, len(params["bias"])))
-            return Built(weights, normalise(weights, state, signs, True, None)[1], normalise)
+            start = jnp.zeros_like(params["bias"]), jnp.ones_like(params["bias"])
+            return Built(weights, state.set(norm.batch_state_index, start), normalise)
     return jax_model.stacked(layer, params, _direction)
 
 

@@ -102,7 +102,11 @@ def _direction(layer: Any, params: Any, reverse: bool) -> Any:
             weights[f"i{gate}"]["bias"] = split["b"][gate] + split["bh"][gate]
 
     def run(weights: Any, x: Any, sides: Any) -> Any:
-        cell = (nn.OptimizedLSTMCell if is_lstm else nn.GRUCell)(layer.hidden, param_dtype=x.dtype)
+        cell = (nn.OptimizedLSTMCell if is_lstm else nn.GRUCell)(
+            layer.hidden,
+            param_dtype=x.dtype,
+            recurrent_kernel_init=nn.initializers.zeros,  # only its shape is used
+        )
         if "cont" not in sides:
             rnn = nn.RNN(cell, reverse=reverse, keep_order=True)
             return rnn.apply({"params": {"cell": weights}}, x, seq_lengths=sides.get("lengths"))
