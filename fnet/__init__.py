@@ -24,10 +24,9 @@ from .training.evaluation import evaluate, predict
 from .training.loop import fit
 from .training.record import Run
 from .training.step import train_step
+from .version import __version__ as __version__
 from .weights.native import load, save
 from .weights.pytorch import load_torch
-
-__version__ = "0.1.0"
 
 __all__ = [
     "GRU",

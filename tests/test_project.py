@@ -23,6 +23,7 @@ from .support import ROOT, run_python
 MODULES = [info.name for info in pkgutil.walk_packages(fnet.__path__, "fnet.") if info.name != "fnet.__main__"]
 LEVELS = {
     "layers": 0,
+    "version": 0,
     "core": 1,
     "losses": 1,
     "process": 1,

@@ -11,6 +11,7 @@ import optax
 
 from ..core import identity
 from ..layers import _inputs
+from ..version import __version__
 from .data import Dataset
 from .plan import Plan
 
@@ -87,7 +88,7 @@ def of_optimizer(optimizer: optax.GradientTransformation, params: Any) -> list[f
 def of_machine() -> str:
     """What changes the bits, though not the meaning, of a run."""
     devices = f"{jax.device_count()} {jax.devices()[0].device_kind} device(s) in {jax.process_count()} worker(s)"
-    return f"{devices} with JAX {jax.__version__}"
+    return f"{devices} with JAX {jax.__version__} and fnet {__version__}"
 
 
 def check(saved: Signature, now: Signature, directory: object) -> None:

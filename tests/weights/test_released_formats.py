@@ -26,7 +26,8 @@ def train(epochs, folder=None):
 @pytest.mark.parametrize("version", [1])
 def test_weights_load_and_a_run_resumes(version, tmp_path):
     folder = shutil.copytree(FOLDER / f"version-{version}", tmp_path / "run")
-    as_saved = train(1, folder)
+    with pytest.warns(UserWarning, match=f"fnet {fnet.__version__}, so its bits may differ"):
+        as_saved = train(1, folder)
     assert_close(fnet.load(folder / "weights.safetensors", MODEL, X), (as_saved.params, as_saved.state), tolerance=0)
     resumed, whole = train(2, folder), train(2)
     assert_close((resumed.params, resumed.history), (whole.params, whole.history), tolerance=1e-4)
