@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
-SERIES = {"vs JAX": ("the faster of Flax and Equinox", "#1b6ca8", "o"), "vs PyTorch": ("PyTorch", "#d1701c", "s")}
+SERIES = {"vs JAX": ("the faster of Flax and Equinox", "#1b6ca8", "o"), "vs PyTorch": ("PyTorch", "#d1701c", "x")}
 
 lines = itertools.dropwhile(lambda line: not line.startswith("|"), (DOCS / "speed.md").read_text().splitlines())
 table = itertools.takewhile(lambda line: line.startswith("|"), lines)

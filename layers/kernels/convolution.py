@@ -36,7 +36,7 @@ def _is_depthwise(channels: int, features: int, groups: int) -> bool:
 
 def _is_small(x: Array, w: Array) -> bool:
     """Whether XLA would leave the outputs to one thread, and a product with all taps would fit the cache."""
-    return x.shape[-1] > FEW_CHANNELS and w.shape[-1] <= TILE_FEATURES and x.size <= 2**20
+    return x.shape[-1] > FEW_CHANNELS and w.shape[-1] <= TILE_FEATURES and x.size * len(w) <= 2**22
 
 
 def _suits_xla(x: Array, dy: Array, window: Window) -> bool:
