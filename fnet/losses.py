@@ -83,6 +83,8 @@ def _classes(name: str, logits: Array, labels: Any) -> Array:
 
 @jax.jit
 def _cross_entropy(logits: Array, labels: Array) -> Array:
+    if labels.ndim == 0:  # a kernel needs a batch axis
+        return _cross_entropy(logits[None], labels[None])[0]
     losses = negative_log_likelihood("auto", None, (_inputs.widen(logits), labels))
     return losses * _inputs.nan_outside(labels, logits.shape[-1], losses.dtype)
 

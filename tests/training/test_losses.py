@@ -58,3 +58,12 @@ def test_a_binary_label_out_of_range():
 def test_shapes_are_never_broadcast(f):
     with pytest.raises(ValueError, match=r"\(100, 1\).*\(100,\)"):
         f(np.zeros((100, 1)), np.zeros(100))
+
+
+def test_cross_entropy_of_one_example_and_under_vmap():
+    logits, labels = normal(3, 4), np.array([2, 0, 3])
+    probabilities = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    expected = -np.log(probabilities[np.arange(3), labels]), probabilities - np.eye(4)[labels]
+    both = jax.value_and_grad(losses.cross_entropy)
+    assert_close(both(logits[0], 2), (expected[0][0], expected[1][0]))
+    assert_close(jax.vmap(both)(logits, labels), expected)
