@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from . import _inputs, _window
 from ._window import Padding, Sizes, Window
 from .kernels import convolution as tuned
+from .kernels import winograd
 from .kernels.affine import add_bias
 from .kernels.kernel import Kernel
 from .kernels.library import general
@@ -120,18 +121,36 @@ def _tuned_transpose(options: _Options, x: Array, w: Array) -> Array:
     return tuned.input_gradient(x, w, *options)
 
 
-def _kernel(plain: Callable[..., Array], fast: Callable[..., Array], transposed: bool) -> Kernel:
-    """Either convolution's input gradient is the other one. Only the CPU takes the tuned methods."""
-    adjoint = _tuned_conv if transposed else _tuned_transpose
+def _conv_gradients(options: _Options, x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
+    return _tuned_transpose(options, dy, w), tuned.weight_gradient(x, dy, options.window, options.groups)
+
+
+def _transpose_gradients(options: _Options, x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
+    return _tuned_conv(options, dy, w), tuned.weight_gradient(dy, x, options.window, options.groups)
+
+
+def _learning_conv(options: _Options, x: Array, w: Array) -> Array:
+    if options.groups == 1 and winograd.gain(x, w, options.window) >= winograd.WORTH_ALONE:
+        return when_needed(partial(winograd.correlate, window=options.window), _inputs.widen(x), _inputs.widen(w))
+    return _tuned_conv(options, x, w)
+
+
+def _learning_gradients(options: _Options, x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
+    if options.groups == 1 and winograd.gain(x, w, options.window) >= winograd.WORTH_SHARED:
+        return winograd.gradients(_inputs.widen(x), _inputs.widen(w), _inputs.widen(dy), options.window)
+    return _conv_gradients(options, x, w, dy)
+
+
+def _passes(plain: Callable[..., Array], fast: Callable[..., Array], gradients: Callable[..., Any]) -> tuple[Any, Any]:
+    """A kernel's `forward` and `backward`. Only the CPU takes the tuned methods."""
 
     def forward(options: _Options, x: Array, w: Array) -> tuple[Array, None]:
         return on_cpu(partial(fast, options), partial(plain, options), x, w), None
 
     def backward(options: _Options, x: Array, w: Array, _: None, dy: Array) -> tuple[Array, Array]:
         def tuned_gradients(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
-            dy = dy.astype(x.dtype)
-            dw = tuned.weight_gradient(*((dy, x) if transposed else (x, dy)), options.window, options.groups)
-            return adjoint(options, dy, w).astype(x.dtype), dw.astype(w.dtype)
+            dx, dw = gradients(options, x, w, dy.astype(x.dtype))
+            return dx.astype(x.dtype), dw.astype(w.dtype)
 
         def elsewhere(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
             return jax.vjp(partial(plain, options), x, w)[1](dy)
@@ -139,8 +158,12 @@ def _kernel(plain: Callable[..., Array], fast: Callable[..., Array], transposed:
         rows = math.prod(options.window.size[:-1])  # patches repeat the input for each row of the kernel
         return on_cpu(partial(when_needed, tuned_gradients, growth=rows), elsewhere, x, w, dy)
 
-    return Kernel(plain, forward, backward)
+    return forward, backward
 
 
-_conv = _kernel(_plain_conv, _tuned_conv, transposed=False)
-_conv_transpose = _kernel(_plain_transpose, _tuned_transpose, transposed=True)
+_conv = Kernel(
+    _plain_conv,
+    *_passes(_plain_conv, _tuned_conv, _conv_gradients),
+    learning=_passes(_plain_conv, _learning_conv, _learning_gradients),
+)
+_conv_transpose = Kernel(_plain_transpose, *_passes(_plain_transpose, _tuned_transpose, _transpose_gradients))

@@ -26,6 +26,7 @@ class Kernel:
             gives for an integer or boolean array is ignored; by convention, the array itself.
         rowwise: whether each row of the outputs depends on that row of `rows` alone.
         predict: `-> outputs`, where there is a quicker way to them if no gradient is taken.
+        learning: the `forward` and `backward` to use instead when a weight is differentiated.
     """
 
     plain: Callable[..., Any]
@@ -33,6 +34,7 @@ class Kernel:
     backward: Callable[..., tuple[Any, Any]]
     rowwise: bool = True
     predict: Callable[..., Any] | None = None
+    learning: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def __call__(self, engine: str, options: Any, rows: Any, weights: Any = None) -> Any:
         sizes = [size for leaf in jax.tree.leaves((rows, weights)) for size in leaf.shape]
@@ -45,6 +47,7 @@ class Kernel:
     def _tuned(self, options: Any, rows: Any, weights: Any) -> Any:
         structure: Any
         inputs, structure = jax.tree.flatten((rows, weights))
+        row_count = len(jax.tree.leaves(rows))
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
         def call(f: Callable[..., Any], inputs: Arrays, *more: Any) -> Any:
@@ -58,10 +61,12 @@ class Kernel:
 
         @partial(run.defjvp, symbolic_zeros=True)
         def rule(inputs: Arrays, tangents: Arrays) -> tuple[Any, Any]:
-            outputs, residuals = call(self.forward, inputs)
+            moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
+            learns = any(moving[row_count:])
+            forward, backward = self.learning if self.learning and learns else (self.forward, self.backward)
+            outputs, residuals = call(forward, inputs)
             flat_outputs, output_tree = jax.tree.flatten(outputs)
             known, known_tree = jax.tree.flatten((inputs, residuals))
-            moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
 
             def apply(known: Arrays, tangents: Arrays) -> Arrays:
                 inputs, _ = jax.tree.unflatten(known_tree, known)
@@ -73,7 +78,7 @@ class Kernel:
 
             def transpose(known: Arrays, cotangents: Arrays) -> Arrays:
                 inputs, residuals = jax.tree.unflatten(known_tree, known)
-                gradients = call(self.backward, inputs, residuals, jax.tree.unflatten(output_tree, cotangents))
+                gradients = call(backward, inputs, residuals, jax.tree.unflatten(output_tree, cotangents))
                 pairs = pick(list(zip(structure.flatten_up_to(gradients), inputs)), moving)
                 return [gradient.astype(value.dtype) for gradient, value in pairs]
 
