@@ -24,10 +24,10 @@ from jax import Array, lax
 from .._inputs import widen
 from .._window import Window
 from . import depthwise, folding, library, patches
-from .library import FEW_CHANNELS, THIN, TILE_FEATURES
-from .matmul import product, product_tn
+from .library import FEW_CHANNELS, SHORT_ROW, THIN, TILE_FEATURES
+from .matmul import product, product_nt, product_tn
 from .scheduling import if_sound
-from .taps import MAX_TAPS, Phases, add_up, sliced
+from .taps import MAX_GATHERS, MAX_TAPS, Phases, add_up, placed, sliced
 
 
 def _is_depthwise(channels: int, features: int, groups: int) -> bool:
@@ -39,6 +39,18 @@ def _is_small(x: Array, w: Array) -> bool:
     return x.shape[-1] > FEW_CHANNELS and w.shape[-1] <= TILE_FEATURES and x.size * len(w) <= 2**22
 
 
+def _is_mostly_kernel(x: Array, w: Array, window: Window) -> bool:
+    """Whether the patches are smaller than the kernel, which XLA would read again for each short row."""
+    output = window.output(x.shape[1:-1])
+    return output[-1] < SHORT_ROW and 1 < len(x) * math.prod(output) <= w.shape[-1]
+
+
+def _repays_patches(dy: Array, window: Window) -> bool:
+    """For an input's gradient: whether a convolution would have to rearrange a large kernel, or multiply zeros."""
+    features, is_ragged = dy.shape[-1], any(size % stride for size, stride in zip(window.size, window.stride))
+    return dy.size <= 2 * features**2 or (is_ragged and features >= TILE_FEATURES and window.taps <= 9)
+
+
 def _suits_xla(x: Array, dy: Array, window: Window) -> bool:
     """For a weight's gradient: whether moving patches would cost more than it saves."""
     return max(x.shape[-1], dy.shape[-1]) <= FEW_CHANNELS or window.stride == (1,)
@@ -48,7 +60,7 @@ def correlate(x: Array, w: Array, window: Window, groups: int) -> Array:
     """The forward pass, in at least float32."""
     if _is_depthwise(x.shape[-1], w.shape[-1], groups):
         return depthwise.correlate(widen(x), widen(w)[..., 0, :], window)
-    if groups > 1:
+    if groups > 1 or (window.taps > 1 and _is_mostly_kernel(x, w, window)):
         return patches.correlate(x, w, window, groups)
     if window.taps == 1:
         (seen,) = sliced(x, window)
@@ -74,16 +86,17 @@ def input_gradient(dy: Array, w: Array, window: Window, groups: int, sizes: Sequ
     rank, output, (*_, per_group, features) = window.rank, dy.shape[1:-1], w.shape
     if math.prod(window.stride) > 1 and window.taps <= MAX_TAPS and _is_depthwise(per_group * groups, features, groups):
         return depthwise.strided_input_gradient(widen(dy), widen(w)[..., 0, :], window, sizes)
+    if groups == 1 and window.taps == 1:
+        return placed(product_nt(dy, w.reshape(w.shape[-2:])), window, (0,) * rank, sizes)
+    if groups == 1 and window.taps <= MAX_GATHERS and _repays_patches(dy, window):
+        return patches.input_gradient(dy, w, window, sizes)
     # (taps, features of a group, groups, channels of a group)
     swapped = w.reshape(window.taps, per_group, groups, -1).transpose(0, 3, 2, 1)
     if math.prod(window.stride) == 1:
         flipped = swapped[::-1].reshape(*window.size, -1, groups * per_group)
         return correlate(dy, lax.optimization_barrier(flipped), window.transposed(sizes), groups)
     if window.taps == 1:
-        dx = input_gradient(dy, w, window.only([]), groups, output)
-        axes = zip(window.stride, window.padding, sizes, output)
-        gaps = [(-low, size + low - (out - 1) * stride - 1, stride - 1) for stride, (low, _), size, out in axes]
-        return lax.pad(dx, jnp.zeros((), dx.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
+        return placed(input_gradient(dy, w, window.only([]), groups, output), window, (0,) * rank, sizes)
     # Each stride phase of the input becomes channels of its own, so no inserted zero is multiplied.
     transposed, table, _ = phases = Phases.of(window, sizes)
     kernel = jnp.concatenate([swapped, jnp.zeros_like(swapped[:1])])[table.reshape(transposed.taps, -1)]

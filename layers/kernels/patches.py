@@ -13,10 +13,10 @@ from jax import Array, lax
 
 from .._inputs import wide
 from .._window import Window
-from .chunks import over_chunks, read, write
-from .matmul import product, product_tn
+from .chunks import by_images, over_chunks, read, write
+from .matmul import product, product_nt, product_tn
 from .sharding import zeros
-from .taps import gather, of_padded, pad
+from .taps import add_up, gather, of_padded, pad, placed
 
 CHUNK_ELEMENTS = 2**20
 
@@ -51,6 +51,9 @@ def _batched_product(a: Array, b: Array) -> Array:
 def correlate(x: Array, w: Array, window: Window, groups: int) -> Array:
     output, features = window.output(x.shape[1:-1]), w.shape[-1]
     total = len(x) * math.prod(output)
+    if groups == 1:  # only for a few positions
+        patches = lax.optimization_barrier(_gather(x, window, output, 0, total).reshape(total, -1))
+        return product(patches, w.reshape(-1, features)).reshape(len(x), *output, features)
     matrices = w.reshape(-1, groups, features // groups).swapaxes(0, 1)
 
     def chunk(start: Any, count: int, y: Array) -> Array:
@@ -62,12 +65,26 @@ def correlate(x: Array, w: Array, window: Window, groups: int) -> Array:
     return y.reshape(len(x), *output, features)
 
 
+def input_gradient(dy: Array, w: Array, window: Window, sizes: Sequence[int]) -> Array:
+    """The patches' gradients, each added to where its tap looked. The kernel is read in place, and no zero is."""
+
+    def of_images(dy: Array) -> Array:
+        terms = lax.optimization_barrier(product_nt(dy.reshape(-1, dy.shape[-1]), w.reshape(-1, w.shape[-1])))
+        terms = terms.reshape(*dy.shape[:-1], *w.shape[:-1])
+        return add_up([placed(terms[..., *tap, :], window, tap, sizes) for tap in np.ndindex(window.size)])
+
+    per_image = math.prod(dy.shape[1:-1])
+    rows = max(_rows_per_chunk(window.taps * w.shape[-2]), 2 * w.shape[-1])
+    return by_images(of_images, dy, -(-rows // per_image))
+
+
 def weight_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
     channels, features, last = x.shape[-1], dy.shape[-1], window.rank - 1
     over_x, over_dy, grid = window, window.only([]), dy.shape[1:-1]
     # Sliding dy along the last axis instead of x makes the patches narrower: 3C + 3O, not 9C + O, for a 3x3.
     moved = window.size[last] if window.stride[last] == 1 else 1
-    if window.taps // moved * channels + moved * features < window.taps * channels + features:
+    is_narrower = window.taps // moved * channels + moved * features < window.taps * channels + features
+    if is_narrower and len(x) * math.prod(grid) > features:  # or putting the taps back in order would cost more
         over_x, grid = window.only(range(last)), (*grid[:-1], x.shape[-2])
         over_dy = window.only([last]).transposed(x.shape[1:-1])
 

@@ -63,6 +63,15 @@ def sliced(x: Array, window: Window, fill: Any = 0) -> list[Array]:
     return seen
 
 
+def placed(values: Array, window: Window, tap: Sequence[int], sizes: Sequence[int]) -> Array:
+    """The transpose of one tap of `sliced`: `values` at the positions that it sees in an input of `sizes`."""
+    gaps = []
+    for size, out, index, _, stride, dilation, (low, _) in zip(sizes, values.shape[1:], tap, *window):
+        first = index * dilation - low
+        gaps.append((first, size - first - (out - 1) * stride - 1, stride - 1))
+    return lax.pad(values, np.zeros((), values.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
+
+
 def of_padded(padded: Array, window: Window, output: Sequence[int], first: Sequence[Any] = ()) -> list[Array]:
     """What each tap sees of an input that is already padded. `first`, the first tap's index, may be traced."""
     extent = [(size - 1) * stride + 1 for size, stride in zip(output, window.stride)]

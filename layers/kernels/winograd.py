@@ -24,7 +24,7 @@ from .versions import SHARES_BATCH
 TILE, TAPS, POINTS = 4, 3, 6
 CHUNK_ELEMENTS = 2**18
 
-WORTH_ALONE, WORTH_SHARED = (40, 20) if SHARES_BATCH else (52, 30)
+WORTH_ALONE, WORTH_SHARED = (40, 22) if SHARES_BATCH else (52, 30)
 """The `gain` from which the forward pass is quicker this way, and from which the two gradients are."""
 
 
