@@ -15,6 +15,7 @@ from .._inputs import wide
 from .._window import Window
 from .chunks import by_images, over_chunks, read, write
 from .matmul import product, product_nt, product_tn
+from .scheduling import stored
 from .sharding import zeros
 from .taps import add_up, gather, of_padded, pad, placed
 
@@ -103,16 +104,21 @@ def weight_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
 
 
 def thin_weight_gradient(x: Array, dy: Array, window: Window) -> Array:
-    """For too few channels to fill a vector register: the patches are whole shifted planes, not gathered pixels."""
-    output, width = dy.shape[1:-1], window.taps * x.shape[-1]
+    """For too few channels to fill a vector register: the patches are shifted planes, not gathered pixels."""
+    channels, output, features, last = x.shape[-1], dy.shape[1:-1], dy.shape[-1], window.rank - 1
+    down, across = window.part(slice(last)), window.part(slice(last, None))
 
     def chunk(start: Any, count: int, dw: Array) -> Array:
-        planes = jnp.moveaxis(read(x, start, count), -1, 0).reshape(-1, *x.shape[1:-1], 1)
-        seen = jnp.stack([tap[..., 0] for tap in of_padded(pad(planes, window.padding), window, output)])
-        return dw + product(
-            lax.optimization_barrier(seen.reshape(width, -1)), read(dy, start, count).reshape(-1, dy.shape[-1])
-        )
+        planes = stored(jnp.moveaxis(pad(read(x, start, count), window.padding), -1, 1))
+        lines = planes.reshape(-1, planes.shape[-1], 1)
+        shifted = [tap.reshape(count * channels, -1, output[-1]) for tap in of_padded(lines, across, output[-1:])]
+        rows = stored(jnp.stack(shifted, 1)).reshape(-1, *planes.shape[2:-1], output[-1])
+        places = jnp.indices((len(rows), *down.size, *output[:-1]), jnp.int32, sparse=True)
+        valid = down._replace(padding=((0, 0),) * last)
+        seen = gather(rows, valid, [places[0], *places[1 + last :]], places[1 : 1 + last])
+        seen = stored(seen).reshape(count, len(dw), -1)
+        return dw + _batched_product(seen, read(dy, start, count).reshape(count, -1, features)).sum(0)
 
-    dw = zeros((width, dy.shape[-1]), wide(x.dtype), x)
-    dw = over_chunks(chunk, dw, len(x), 2 * CHUNK_ELEMENTS // (width * math.prod(output)))
-    return dw.reshape(*window.size, x.shape[-1], -1)
+    dw = zeros((channels * window.taps, features), wide(x.dtype), x)
+    dw = over_chunks(chunk, dw, len(x), 2 * CHUNK_ELEMENTS // (len(dw) * math.prod(output)))
+    return jnp.moveaxis(dw.reshape(channels, *across.size, *down.size, -1), (0, 1), (-2, -3))
