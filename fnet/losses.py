@@ -83,8 +83,10 @@ def _classes(name: str, logits: Array, labels: Any) -> Array:
 
 @jax.jit
 def _cross_entropy(logits: Array, labels: Array) -> Array:
-    if labels.ndim == 0:  # a kernel needs a batch axis
-        return _cross_entropy(logits[None], labels[None])[0]
+    is_placed = any(jax.typeof(logits).sharding.spec) or any(jax.typeof(labels).sharding.spec)
+    # A kernel needs a batch axis, and XLA overwrites logits with their gradient only in the product's own shape.
+    if labels.ndim == 0 or (labels.ndim > 1 and not is_placed):
+        return _cross_entropy(logits.reshape(labels.size, logits.shape[-1]), labels.ravel()).reshape(labels.shape)
     losses = negative_log_likelihood("auto", None, (_inputs.widen(logits), labels))
     return losses * _inputs.nan_outside(labels, logits.shape[-1], losses.dtype)
 

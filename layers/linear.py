@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 
 from . import _inputs
 from .kernels.affine import add_bias, expand
-from .kernels.matmul import matmul
+from .kernels.matmul import matmul, matmul_plus_bias, repays_joining
+from .kernels.lookup import lookup
 
 
 def dense(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, *, engine: str = "auto") -> Array:
@@ -28,6 +29,8 @@ def dense(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, *, engine: str
 def _dense(x: Array, w: Array, b: Array | None, engine: str) -> Array:
     if x.ndim == 1:
         return _dense(x[None], w, b, engine)[0]
+    if b is not None and repays_joining(x, w):
+        return matmul_plus_bias(engine, None, x, (w.astype(x.dtype), b.astype(x.dtype)))
     return add_bias(matmul(engine, None, x, w.astype(x.dtype)), b, engine).astype(x.dtype)
 
 
@@ -87,8 +90,5 @@ def embed(ids: ArrayLike, table: ArrayLike) -> Array:
 
 @jax.jit
 def _embed(ids: Array, table: Array) -> Array:
-    spec = jax.typeof(ids).sharding.spec
-    like_ids = jax.typeof(ids).sharding.update(spec=jax.P(*spec, None)) if any(spec) else None
-    # Wide, because the gradient sums over every use of a row.
-    rows = _inputs.widen(table).at[ids].get(mode="clip", wrap_negative_indices=False, out_sharding=like_ids)
+    rows = lookup("auto", None, ids, _inputs.widen(table))  # wide, because the gradient sums over every use of a row
     return (rows * _inputs.nan_outside(ids, len(table), rows.dtype)[..., np.newaxis]).astype(table.dtype)

@@ -28,6 +28,7 @@ from .library import FEW_CHANNELS, SHORT_ROW, THIN, TILE_FEATURES
 from .matmul import product, product_nt, product_tn
 from .scheduling import if_sound
 from .taps import MAX_GATHERS, MAX_TAPS, Phases, add_up, placed, sliced
+from .versions import SHARES_BATCH
 
 
 def _is_depthwise(channels: int, features: int, groups: int) -> bool:
@@ -36,6 +37,8 @@ def _is_depthwise(channels: int, features: int, groups: int) -> bool:
 
 def _is_small(x: Array, w: Array) -> bool:
     """Whether XLA would leave the outputs to one thread, and a product with all taps would fit the cache."""
+    if SHARES_BATCH and len(x) > 1 and library.shares_rows(x, w):
+        return False
     return x.shape[-1] > FEW_CHANNELS and w.shape[-1] <= TILE_FEATURES and x.size * len(w) <= 2**22
 
 

@@ -1,11 +1,14 @@
 """Resampling one axis by gathers. The gradient gathers too, from the transposed table, and so needs no scatter."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs import leading
 from .kernel import Kernel
 from .scheduling import barrier
 from .taps import MAX_GATHERS, add_up
@@ -39,9 +42,18 @@ class Table:
         return Table(self.axis, len(self.indices), indices, weights)
 
 
-def take(x: Array, indices: np.ndarray, axis: int) -> Array:
+def take(x: Array, indices: np.ndarray | Array, axis: int) -> Array:
     index = (slice(None),) * axis + (indices.astype(np.int32),)
     return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _take_rows(x: Array, indices: np.ndarray, axis: int) -> Array:
+    """`take`, for which XLA moves `axis` to the front and back again. That pays only if the runs behind it are short."""
+    outer, run = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    if run < 8 or outer * x.shape[axis] >= 2**31:
+        return take(x, indices, axis)
+    rows = jnp.arange(outer, dtype=jnp.int32).reshape(*x.shape[:axis], 1) * x.shape[axis]
+    return take(x.reshape(-1, *x.shape[axis + 1 :]), rows + leading(indices.astype(np.int32), axis + 1), 0)
 
 
 def _along(weights: np.ndarray, x: Array, axis: int) -> np.ndarray:
@@ -58,7 +70,7 @@ def _gather(table: Table, x: Array) -> Array:
     if not 1 < table.indices.shape[1] <= MAX_GATHERS:
         return _plain(table, x, None)
     columns = zip(table.indices.T, table.weights.T)
-    terms = [take(x, indices, table.axis) * _along(weights, x, table.axis) for indices, weights in columns]
+    terms = [_take_rows(x, indices, table.axis) * _along(weights, x, table.axis) for indices, weights in columns]
     return barrier(add_up(terms))
 
 
