@@ -20,6 +20,7 @@ from .scheduling import stored
 from .sharding import zeros
 
 CHUNK_ROWS = 2048  # enough for a product at full speed
+SHARED_STATES = 2**16  # from this many in a chunk, threads share its products
 PACKING_ROWS = 64  # from this many rows on, it hardly matters how a product's right side is laid out
 
 History = tuple[Array, Blocks, Blocks]
@@ -29,7 +30,8 @@ History = tuple[Array, Blocks, Blocks]
 def _chunk_steps(x: Array, hidden: int) -> int:
     """Short sequences are cut too, to save memory, unless adding up the weights' gradients would cost more."""
     batch, length, features = x.shape
-    return min(CHUNK_ROWS, max(batch * length // 6, features + hidden, 64, min(16 * batch, 512))) // batch
+    rows = max(batch * length // 6, features + hidden, SHARED_STATES // hidden, min(16 * batch, 512))
+    return min(rows, CHUNK_ROWS) // batch
 
 
 def entering_h(steps: Steps, y: Array, start: Any, size: int, reverse: bool) -> Array:
