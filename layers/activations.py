@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from . import _inputs
@@ -89,25 +90,25 @@ def _widened(f: Callable[..., Array], x: Array, *arguments: Any) -> Array:
     return y.astype(x.dtype) if _inputs.is_float(x) else y
 
 
-def _zero_unless_positive(x: Array, values: Array) -> Array:
-    return jnp.where(x <= 0, 0, values)
+def _rectifier(keeps_output: bool = False, top: int | None = None) -> Callable[[Array], Array]:
+    """Each form is one operation on one array, which XLA computes again where it is needed instead of storing it."""
 
-
-def _rectifier(keeps_output: bool) -> Callable[[Array], Array]:
     @jax.custom_jvp
     def rectify(x: Array) -> Array:
-        return jnp.maximum(x, 0) if MAXIMUM_KEEPS_NAN else _zero_unless_positive(x, x)
+        if top is None and (MAXIMUM_KEEPS_NAN or not _inputs.is_float(x)):
+            return jnp.maximum(x, 0)
+        return lax.clamp(np.zeros((), x.dtype), x, np.array(top or np.inf, x.dtype))
 
     @rectify.defjvp
     def rule(inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-        y = _zero_unless_positive(*inputs, *inputs)
-        y = stored(y) if keeps_output else y
-        return y, _zero_unless_positive(y if keeps_output else inputs[0], *tangents)
+        y = stored(rectify(*inputs)) if keeps_output else rectify(*inputs)
+        seen = y if keeps_output else inputs[0]
+        return y, jnp.where(seen <= 0 if top is None else (seen <= 0) | (seen >= top), 0, *tangents)
 
     return jax.jit(rectify)
 
 
-_rectify, _rectify_keeping_output = _rectifier(False), _rectifier(True)
+_rectify, _rectify_keeping_output, _relu6 = _rectifier(), _rectifier(keeps_output=True), _rectifier(top=6)
 
 
 def _leaky(x: Array, slope: Array) -> Array:
@@ -118,12 +119,8 @@ def _prelu(x: Array, slope: Array) -> Array:
     return _leaky(x, expand("auto", x.shape, _inputs.leading(slope.astype(x.dtype).squeeze(), x.ndim)))
 
 
-def _relu6(x: Array) -> Array:
-    return jnp.where(x >= 6, 6, _rectify(x))
-
-
 def _exact_gelu(x: Array) -> Array:
-    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+    return 0.5 * x * (1 + lax.erf(x * 0.5**0.5))
 
 
 @functools.cache

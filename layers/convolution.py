@@ -17,7 +17,7 @@ from .kernels import winograd
 from .kernels.affine import add_bias
 from .kernels.kernel import Kernel
 from .kernels.library import general
-from .kernels.scheduling import on_cpu, when_needed
+from .kernels.scheduling import on_cpu, recomputed, when_needed
 
 
 class _Options(NamedTuple):
@@ -155,8 +155,11 @@ def _passes(plain: Callable[..., Array], fast: Callable[..., Array], gradients: 
         def elsewhere(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
             return jax.vjp(partial(plain, options), x, w)[1](dy)
 
-        rows = math.prod(options.window.size[:-1])  # patches repeat the input for each row of the kernel
-        return on_cpu(partial(when_needed, tuned_gradients, growth=rows), elsewhere, x, w, dy)
+        def on_time(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
+            rows = math.prod(options.window.size[:-1])  # patches repeat the input for each row of the kernel
+            return when_needed(tuned_gradients, recomputed(x, dy), w, dy, growth=rows)
+
+        return on_cpu(on_time, elsewhere, x, w, dy)
 
     return forward, backward
 

@@ -48,6 +48,17 @@ def stored(x: Array) -> Array:
     return on_cpu(lambda x: _not_inlined(jax.jit(lax.optimization_barrier)(x)), lambda x: x, x)
 
 
+def recomputed(x: Array, after: Array) -> Array:
+    """A copy of `x` that is made once `after` is ready. For backward passes, on a CPU.
+
+    If `x` is a cheap function of one stored array, such as a norm and a ReLU, XLA makes the copy from that array
+    and does not keep `x`. That halves the memory of a stack of normalised convolutions.
+    """
+    if x.size <= LARGE:
+        return x
+    return x * _not_inlined(jax.jit(lambda after: lax.optimization_barrier((lax.full((), 1, x.dtype), after))[0])(after))
+
+
 @jax.custom_batching.custom_vmap
 def _for_all(condition: Array) -> Array:
     return condition
