@@ -21,11 +21,15 @@ from .kernels.scheduling import on_cpu, recomputed, when_needed
 
 
 class _Options(NamedTuple):
-    """`window` slides over the side of spatial `sizes`: a convolution's input, a transposed one's output."""
+    """`window` slides over the side of spatial `sizes`: a convolution's input, a transposed one's output.
+
+    A convolution without a bias is taken to stand `among_norms`, where its input is cheap to compute again.
+    """
 
     window: Window
     groups: int
     sizes: tuple[int, ...]
+    among_norms: bool
 
 
 def conv(
@@ -52,7 +56,7 @@ def conv(
     window = _window.resolve("conv", sizes, w.shape[:-2], stride, dilation, padding)
     _window.check_fits("conv", window, sizes)
     b = _inputs.optional("conv", "b", b, w.shape[-1:])
-    return _run(x, w, b, _conv, _Options(window, groups, sizes), engine)
+    return _run(x, w, b, _conv, _Options(window, groups, sizes, b is None), engine)
 
 
 def conv_transpose(
@@ -80,7 +84,7 @@ def conv_transpose(
         layer, x.shape[1:-1], w.shape[:-2], stride, dilation, padding, output_padding
     )
     b = _inputs.optional(layer, "b", b, (w.shape[-2] * groups,))
-    return _run(x, w, b, _conv_transpose, _Options(window, groups, sizes), engine)
+    return _run(x, w, b, _conv_transpose, _Options(window, groups, sizes, b is None), engine)
 
 
 def _checked_input(layer: str, x: Any, groups: int, engine: str) -> tuple[Array, int]:
@@ -118,7 +122,7 @@ def _tuned_conv(options: _Options, x: Array, w: Array) -> Array:
 
 
 def _tuned_transpose(options: _Options, x: Array, w: Array) -> Array:
-    return tuned.input_gradient(x, w, *options)
+    return tuned.input_gradient(x, w, options.window, options.groups, options.sizes)
 
 
 def _conv_gradients(options: _Options, x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
@@ -157,7 +161,7 @@ def _passes(plain: Callable[..., Array], fast: Callable[..., Array], gradients: 
 
         def on_time(x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
             rows = math.prod(options.window.size[:-1])  # patches repeat the input for each row of the kernel
-            return when_needed(tuned_gradients, recomputed(x, dy), w, dy, growth=rows)
+            return when_needed(tuned_gradients, recomputed(x, dy) if options.among_norms else x, w, dy, growth=rows)
 
         return on_cpu(on_time, elsewhere, x, w, dy)
 
