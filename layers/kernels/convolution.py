@@ -36,10 +36,9 @@ def _is_depthwise(channels: int, features: int, groups: int) -> bool:
 
 
 def _is_small(x: Array, w: Array) -> bool:
-    """Whether XLA would leave the outputs to one thread, and a product with all taps would fit the cache."""
-    if SHARES_BATCH and len(x) > 1 and library.shares_rows(x, w):
-        return False
-    return x.shape[-1] > FEW_CHANNELS and w.shape[-1] <= TILE_FEATURES and x.size * len(w) <= 2**22
+    """Whether XLA would leave the outputs to one thread, and a product with all taps would be shared and cached."""
+    on_one_thread = x.shape[-1] > FEW_CHANNELS and w.shape[-1] <= TILE_FEATURES and not SHARES_BATCH
+    return on_one_thread and 2**17 <= x.size * len(w) <= 2**22
 
 
 def _is_mostly_kernel(x: Array, w: Array, window: Window) -> bool:
