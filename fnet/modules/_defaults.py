@@ -14,8 +14,10 @@ def uniform(fan_in: int) -> Initializer:
     bound = 1 / math.sqrt(max(fan_in, 1))
 
     def init(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-        # A flat draw compiles much faster than one of four axes.
-        return jax.random.uniform(key, (math.prod(shape),), dtype, -bound, bound).reshape(shape)
+        # Each size of draw is compiled, so the smaller ones are flat and rounded up to a few sizes.
+        size = math.prod(shape)
+        drawn = next((4**power for power in range(5, 11) if 4**power >= size), size)
+        return jax.random.uniform(key, (drawn,), dtype, -bound, bound)[:size].reshape(shape)
 
     return init
 
