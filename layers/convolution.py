@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -18,6 +19,7 @@ from .kernels.affine import add_bias
 from .kernels.kernel import Kernel
 from .kernels.library import general
 from .kernels.scheduling import on_cpu, recomputed, when_needed
+from .kernels.taps import pad
 
 
 class _Options(NamedTuple):
@@ -104,9 +106,19 @@ def _run(x: Array, w: Array, b: Array | None, kernel: Kernel, options: _Options,
     return add_bias(kernel(engine, options, x, w.astype(x.dtype)), b, engine).astype(x.dtype)
 
 
+def _within_reach(padding: Any, window: Window) -> tuple[Any, Any]:
+    """The part of each padding that is from 0 to `span - 1`, and the rest.
+
+    More would make the convolution or its gradient crop, at which JAX 0.10 can read memory that it never wrote.
+    """
+    within = np.clip(padding, 0, np.subtract(window.span, 1)[:, None])
+    return within.tolist(), (padding - within).tolist()
+
+
 def _plain_conv(options: _Options, x: Array, w: Array) -> Array:
     window = options.window
-    return _inputs.widen(general(x, w, options.groups, window.stride, window.padding, None, window.dilation))
+    padding, rest = _within_reach(window.padding, window)
+    return _inputs.widen(general(pad(x, rest), w, options.groups, window.stride, padding, None, window.dilation))
 
 
 def _plain_transpose(options: _Options, x: Array, w: Array) -> Array:
@@ -114,7 +126,10 @@ def _plain_transpose(options: _Options, x: Array, w: Array) -> Array:
     flipped = jnp.flip(w, range(window.rank)).reshape(*w.shape[:-1], groups, -1)
     flipped = flipped.swapaxes(-1, -3).reshape(*window.size, x.shape[-1] // groups, -1)
     padding = [(span - 1 - low, span - 1 - high) for span, (low, high) in zip(window.span, window.padding)]
-    return _inputs.widen(general(x, flipped, groups, (1,) * window.rank, padding, window.stride, window.dilation))
+    padding, rest = _within_reach(padding, window)
+    return _inputs.widen(
+        pad(general(x, flipped, groups, (1,) * window.rank, padding, window.stride, window.dilation), rest)
+    )
 
 
 def _tuned_conv(options: _Options, x: Array, w: Array) -> Array:

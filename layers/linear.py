@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from . import _inputs
 from .kernels.affine import add_bias, expand
-from .kernels.matmul import matmul, matmul_plus_bias, repays_joining
 from .kernels.lookup import lookup
+from .kernels.matmul import matmul, matmul_plus_bias, repays_joining
 
 
 def dense(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, *, engine: str = "auto") -> Array:

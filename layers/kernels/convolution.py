@@ -4,14 +4,15 @@
 |---|---|---|
 | depthwise | shifted multiply-adds | one reduction over shifted products |
 | one tap | a matrix product | a matrix product |
-| grouped | patches | patches |
+| grouped, or a few positions | patches | patches |
 | narrow | folded columns | folded columns, or XLA's convolution |
 | small 1-D | a product, then shifted sums | XLA's convolution |
 | other 1-D | XLA's convolution | XLA's convolution |
 | under 8 input channels | XLA's convolution | shifted planes |
 | other | XLA's convolution | patches |
 
-The input's gradient is a forward convolution of stride 1, so it follows the first column.
+The input's gradient is a forward convolution of stride 1, so it follows the first column, unless patches repay.
+While a kernel is being trained, `winograd` comes before all of these.
 """
 
 import math
@@ -88,6 +89,8 @@ def input_gradient(dy: Array, w: Array, window: Window, groups: int, sizes: Sequ
     rank, output, (*_, per_group, features) = window.rank, dy.shape[1:-1], w.shape
     if math.prod(window.stride) > 1 and window.taps <= MAX_TAPS and _is_depthwise(per_group * groups, features, groups):
         return depthwise.strided_input_gradient(widen(dy), widen(w)[..., 0, :], window, sizes)
+    if window.taps == 1 and math.prod(window.stride) > 1:
+        return placed(input_gradient(dy, w, window.only([]), groups, output), window, (0,) * rank, sizes)
     if groups == 1 and window.taps == 1:
         return placed(product_nt(dy, w.reshape(w.shape[-2:])), window, (0,) * rank, sizes)
     if groups == 1 and window.taps <= MAX_GATHERS and _repays_patches(dy, window):
@@ -97,8 +100,6 @@ def input_gradient(dy: Array, w: Array, window: Window, groups: int, sizes: Sequ
     if math.prod(window.stride) == 1:
         flipped = swapped[::-1].reshape(*window.size, -1, groups * per_group)
         return correlate(dy, lax.optimization_barrier(flipped), window.transposed(sizes), groups)
-    if window.taps == 1:
-        return placed(input_gradient(dy, w, window.only([]), groups, output), window, (0,) * rank, sizes)
     # Each stride phase of the input becomes channels of its own, so no inserted zero is multiplied.
     transposed, table, _ = phases = Phases.of(window, sizes)
     kernel = jnp.concatenate([swapped, jnp.zeros_like(swapped[:1])])[table.reshape(transposed.taps, -1)]

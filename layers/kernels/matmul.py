@@ -64,7 +64,7 @@ matmul = Kernel(
 
 
 def repays_joining(x: Array, w: Array) -> bool:
-    """Whether the output, such as a vocabulary's logits, is so large that XLA should not store it without its bias too."""
+    """Whether the output, such as logits, is so large that XLA should not store it both with and without a bias."""
     if x.dtype != wide(x.dtype) or not all(isinstance(size, int) for size in (*x.shape, *w.shape)):
         return False
     return math.prod(x.shape[:-1]) * w.shape[1] > max(2 * (x.size + w.size), 16 * LARGE)

@@ -67,7 +67,7 @@ def correlate(x: Array, w: Array, window: Window, groups: int) -> Array:
 
 
 def input_gradient(dy: Array, w: Array, window: Window, sizes: Sequence[int]) -> Array:
-    """The patches' gradients, each added to where its tap looked. The kernel is read in place, and no zero is."""
+    """The patches' gradients, each added to where its tap looked. The kernel is read in place."""
 
     def of_images(dy: Array) -> Array:
         terms = lax.optimization_barrier(product_nt(dy.reshape(-1, dy.shape[-1]), w.reshape(-1, w.shape[-1])))

@@ -48,12 +48,12 @@ def take(x: Array, indices: np.ndarray | Array, axis: int) -> Array:
 
 
 def _take_rows(x: Array, indices: np.ndarray, axis: int) -> Array:
-    """`take`, for which XLA moves `axis` to the front and back again. That pays only if the runs behind it are short."""
+    """`take`, without XLA's moving `axis` to the front and back, which pays only if the runs behind it are short."""
     outer, run = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     if run < 8 or outer * x.shape[axis] >= 2**31:
         return take(x, indices, axis)
     rows = jnp.arange(outer, dtype=jnp.int32).reshape(*x.shape[:axis], 1) * x.shape[axis]
-    return take(x.reshape(-1, *x.shape[axis + 1 :]), rows + leading(indices.astype(np.int32), axis + 1), 0)
+    return take(x.reshape(-1, *x.shape[axis + 1 :]), rows + leading(jnp.asarray(indices, jnp.int32), axis + 1), 0)
 
 
 def _along(weights: np.ndarray, x: Array, axis: int) -> np.ndarray:

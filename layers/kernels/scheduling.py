@@ -56,7 +56,9 @@ def recomputed(x: Array, after: Array) -> Array:
     """
     if x.size <= LARGE:
         return x
-    return x * _not_inlined(jax.jit(lambda after: lax.optimization_barrier((lax.full((), 1, x.dtype), after))[0])(after))
+    return x * _not_inlined(
+        jax.jit(lambda after: lax.optimization_barrier((lax.full((), 1, x.dtype), after))[0])(after)
+    )
 
 
 @jax.custom_batching.custom_vmap

@@ -1,7 +1,7 @@
 """Convolutions of 3 or 3x3 taps with a half or a quarter of the multiplications (Lavin and Gray, 2016).
 
 Along each axis, tiles of the input and the kernel are evaluated at six points. There the convolution is one matrix
-product for each point, from which four outputs are interpolated. That rounds up to three times as much as a direct
+product for each point, from which four outputs are interpolated. That rounds a few times as much as a direct
 sum, and spreads a NaN or an error over the tile, so it serves only while the kernel is being trained.
 """
 

@@ -11,8 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import fnet
 from fnet import layers
-from fnet.layers import pooling
-from fnet.layers.kernels import scheduling
+from fnet.layers.kernels import matmul, scheduling, winograd
 from fnet.testing import assert_close, check_layer
 
 from ..support import KEY, normal
@@ -63,10 +62,12 @@ def test_scan_checkpoint_sharding_and_export(name):
                 check(jax.shard_map(f, in_specs=(P("batch"), *[P()] * len(weights)), out_specs=P("batch")), *placed)
 
 
-@pytest.mark.parametrize("name", ["dense", "conv", "gru", "max_pool"])
+@pytest.mark.parametrize("name", ["dense", "dense/wide", "conv", "conv/winograd", "embed", "gru", "max_pool"])
 def test_the_paths_for_large_arrays_compose_too(name, monkeypatch, request):
     monkeypatch.setattr(scheduling, "LARGE", 0)
-    monkeypatch.setattr(pooling, "LARGE", 0)
+    monkeypatch.setattr(matmul, "LARGE", 0)
+    monkeypatch.setattr(winograd, "WORTH_ALONE", 0.1)
+    monkeypatch.setattr(winograd, "WORTH_SHARED", 0.1)
     jax.clear_caches()
     request.addfinalizer(jax.clear_caches)
     check_layer(*FUNCTIONS[name], dtypes=["bfloat16"])

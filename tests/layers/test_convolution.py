@@ -112,6 +112,15 @@ def test_a_causal_transposed_convolution_does_not_look_ahead(engine, kernel):
     assert_close(f(x)[:, :8], f(x[:, :4]))
 
 
+@engines
+def test_padding_beyond_the_kernel(engine):
+    """The input's gradient, which is also the transposed convolution, then has to crop."""
+    x, w, padding = normal(22, 33, 27, 7), normal(3, 3, 7, 12), [(3, 1), (4, 4)]
+    _, dy, (dx, _) = value_and_gradients(partial(layers.conv, padding=padding, engine=engine), x, w)
+    full = reference.conv(np.asarray(dy), w[::-1, ::-1].swapaxes(2, 3), (1, 1), (1, 1), [(2, 2)] * 2)
+    assert_close((dx, layers.conv_transpose(dy, w, padding=padding, engine=engine)), (full[:, 3:-1, 4:-4],) * 2)
+
+
 def test_gradients_inside_a_scan_use_no_slow_convolution():
     def loss(w, x):
         return jax.lax.scan(lambda x, _: (layers.conv(x, w), None), x, length=2)[0].sum()
@@ -154,11 +163,15 @@ METHODS = {
     "side by side, strided": ((11, 7, 47, 40), (3, 3, 40, 64), {"stride": 2, "padding": [(1, 0), (0, 2)]}),
     "side by side, gaps between windows": ((40, 4, 47, 64), (2, 2, 64, 64), {"stride": 3, "padding": 1}),
     "side by side, in chunks": ((23, 31, 33, 64), (3, 3, 64, 48), {"dilation": 2}),
-    "product then shifts": ((3, 40, 20), (3, 20, 9), {"dilation": 4, "padding": "causal"}),
+    "product then shifts": ((3, 800, 20), (3, 20, 9), {"dilation": 4, "padding": "causal"}),
     "one long row": ((2, 70, 20), (7, 20, 70), {"stride": 2}),
     "map smaller than the kernel": ((3, 1, 2, 20), (3, 5, 20, 20), {"stride": 2}),
     "side by side, padded beyond the kernel": ((40, 4, 29, 64), (2, 2, 64, 64), {"stride": 3, "padding": [1, (4, 3)]}),
     "no window reaches a row": ((33, 2, 29, 10), (4, 4, 10, 4), {"stride": (3, 2), "padding": [(4, 0), (1, 0)]}),
+    "a few positions": ((2, 3, 5, 20), (3, 3, 20, 40), {"padding": [(2, 0), (1, 1)]}),
+    "patches for a strided gradient, in chunks": ((7, 45, 47, 64), (3, 3, 64, 64), {"stride": 2}),
+    "shifted planes in 1-D": ((3, 50, 2), (5, 2, 20), {"stride": 2, "dilation": 2}),
+    "shifted planes in 3-D": ((2, 5, 6, 7, 2), (2, 3, 4, 2, 17), {"stride": (2, 1, 3), "dilation": (1, 2, 1)}),
     "only padding": ((2, 1, 1, 3), (2, 2, 3, 4), {"dilation": 2, "padding": 1}),
 }
 
@@ -170,6 +183,7 @@ def test_each_method_gives_the_plain_values_and_keeps_a_nan_in_its_windows(metho
     plain = partial(f, engine="plain")
     assert_close(f(x, w), plain(x, w))
     check_gradients(f, x, w, against=plain)
+    check_gradients(lambda x: f(x, w), x, against=lambda x: plain(x, w))  # a fixed kernel can take another method
     for bad in (np.nan, np.inf):
         spoiled = jnp.asarray(x).at[(0, *(n // 2 for n in x_shape[1:]))].set(bad)
         np.testing.assert_array_equal(np.isfinite(f(spoiled, w)), np.isfinite(plain(spoiled, w)))

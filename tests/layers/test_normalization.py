@@ -147,3 +147,15 @@ def test_errors_name_the_cause():
         layers.batch_norm(x, None, None, {}, train=True)
     with pytest.raises(ValueError, match="static_argnames='train'"):
         jax.jit(layers.batch_norm)(x, None, None, fresh(4), train=True)
+
+
+def test_a_stack_of_normalised_convolutions_keeps_one_array_a_layer():
+    def loss(kernels, x):
+        for w in kernels:
+            stats = {"mean": np.zeros(32), "var": np.ones(32)}
+            x = layers.relu(layers.batch_norm(layers.conv(x, w), None, None, stats, train=True)[0])
+        return jnp.sin(x).sum()
+
+    x, kernels = normal(8, 32, 32, 32), [normal(1, 1, 32, 32, seed=seed) for seed in range(12)]
+    program = jax.jit(jax.grad(loss)).lower(kernels, x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < (12 + 4) * x.nbytes

@@ -189,3 +189,25 @@ def test_relu_keeps_a_nan_when_xla_fuses_it_into_a_reduction(keep_output):
     sums = jax.jit(lambda x: relu(x).sum(0))(x)
     np.testing.assert_array_equal(np.isnan(sums), np.arange(64) == 5)
     np.testing.assert_array_equal(jax.grad(lambda x: relu(x).sum())(x), ~(x <= 0))
+
+
+@pytest.mark.parametrize("f", [layers.relu, layers.relu6])
+def test_rectifiers_keep_a_nan_while_a_gradient_is_taken(f):
+    x = normal(64, 64, 32)
+    x[3, 4, 5] = np.nan
+    assert np.isnan(jax.jit(jax.value_and_grad(lambda x: f(2 * x).sum((0, 1))[5]))(x)[0])
+
+
+def test_relu6_at_its_edges():
+    x = np.array([-np.inf, 0, 1, 6, 7, np.inf], np.float32)
+    np.testing.assert_array_equal(
+        jax.vmap(jax.value_and_grad(layers.relu6))(x), [[0, 0, 1, 6, 6, 6], [0, 0, 1, 0, 0, 0]]
+    )
+
+
+def test_dense_with_many_more_outputs_than_inputs():
+    x, w, b = normal(9, 128, 5), normal(5, 2003), normal(2003)
+    assert_close(layers.dense(x, w, b), x.astype(np.float64) @ w + b)
+    check_gradients(layers.dense, x, w, b, against=partial(layers.dense, engine="plain"))
+    b[7] = -np.inf  # as for a word that must not be chosen
+    np.testing.assert_array_equal(np.isfinite(layers.dense(x, w, b)).all((0, 1)), np.isfinite(b))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fnet import layers
+from fnet.layers.kernels import recurrent
 from fnet.testing import assert_close, check_gradients
 
 from .. import reference
@@ -34,8 +35,9 @@ def caffe_weights(dtype):
 
 @cells
 @pytest.mark.parametrize("options", list(itertools.product([0, 1], repeat=3)), ids=str)
-def test_every_combination_of_options(cell, options):
+def test_every_combination_of_options(cell, options, monkeypatch):
     """A prime number of steps, so that the chunks leave a remainder."""
+    monkeypatch.setattr(recurrent, "CHUNK_ROWS", 80)
     has_cont, has_lengths, reverse = options
     x, static, weights = normal(5, 41, 3), normal(5, 2), recurrent_weights(cell, 3, 4, static=2)
     carry = random_carry(cell, 5, 4)
@@ -54,7 +56,8 @@ def test_every_combination_of_options(cell, options):
 
 
 @pytest.mark.parametrize(
-    ("cell", "shape"), [("lstm", (1, 131, 5, 33)), ("gru", (67, 9, 33, 17)), ("lstm", (2051, 3, 3, 5))]
+    ("cell", "shape"),
+    [("lstm", (1, 131, 5, 33)), ("gru", (67, 9, 33, 17)), ("lstm", (2051, 3, 3, 5)), ("gru", (37, 131, 3, 70))],
 )
 def test_large_odd_sizes(cell, shape):
     *x_shape, hidden = shape

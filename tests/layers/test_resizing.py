@@ -25,7 +25,10 @@ MODES = [
 @pytest.mark.parametrize("seed", range(len(MODES)))
 def test_every_mode_against_numpy_and_the_plain_engine(seed):
     random, rank = np.random.default_rng(seed), 1 + seed % 3
-    x, size = normal(2, *random.integers(1, 40 // rank, rank), 2), random.integers(1, 40 // rank, rank).tolist()
+    x, size = (
+        normal(2, *random.integers(1, 40 // rank, rank), 2 + seed % 2 * 7),
+        random.integers(1, 40 // rank, rank).tolist(),
+    )
     f = partial(layers.resize, size=size, **MODES[seed], fill=0.5)
     assert_close(f(x), reference.resize(x, size, **MODES[seed], fill=0.5))
     check_gradients(f, x, against=partial(f, engine="plain"))
