@@ -117,7 +117,8 @@ def thin_weight_gradient(x: Array, dy: Array, window: Window) -> Array:
         valid = down._replace(padding=((0, 0),) * last)
         seen = gather(rows, valid, [places[0], *places[1 + last :]], places[1 : 1 + last])
         seen = stored(seen).reshape(count, len(dw), -1)
-        return dw + _batched_product(seen, read(dy, start, count).reshape(count, -1, features)).sum(0)
+        by_image = _batched_product(seen, read(dy, start, count).reshape(count, -1, features))
+        return dw + stored(by_image).sum(0)  # JAX 0.10 can get a product that it fuses with a sum wrong
 
     dw = zeros((channels * window.taps, features), wide(x.dtype), x)
     dw = over_chunks(chunk, dw, len(x), 2 * CHUNK_ELEMENTS // (len(dw) * math.prod(output)))
