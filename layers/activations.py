@@ -95,7 +95,8 @@ def _rectifier(keeps_output: bool = False, top: int | None = None) -> Callable[[
 
     @jax.custom_jvp
     def rectify(x: Array) -> Array:
-        if top is None and (MAXIMUM_KEEPS_NAN or not _inputs.is_float(x)):
+        reaches_library = _inputs.is_float(x) and x.dtype.itemsize > 1  # 8-bit floats may lack an infinity, too
+        if top is None and (MAXIMUM_KEEPS_NAN or not reaches_library):
             return jnp.maximum(x, 0)
         return lax.clamp(np.zeros((), x.dtype), x, np.array(top or np.inf, x.dtype))
 

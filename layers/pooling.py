@@ -15,6 +15,7 @@ from . import _inputs, _window
 from ._window import Padding, Sizes, Window
 from .kernels import pooling as tuned
 from .kernels.kernel import Kernel
+from .kernels.scheduling import LARGE
 from .kernels.taps import MAX_TAPS
 from .kernels.versions import MAXIMUM_KEEPS_NAN
 from .resizing import resize
@@ -140,7 +141,7 @@ def _plain_sum(window: Window, x: Array, _: None) -> Array:
 def _predict_max(window: Window, x: Array, _: None) -> Array:
     """XLA's library takes windows that tile the input, and runs the layers before them a tile at a time."""
     tiles = window.size == window.stride and set(window.dilation) == {1} and set(window.padding) == {(0, 0)}
-    if tiles and MAXIMUM_KEEPS_NAN and _inputs.is_float(x) and x.size >= 4096:
+    if tiles and MAXIMUM_KEEPS_NAN and _inputs.is_float(x) and x.size > LARGE:
         return _reduce(window, x, np.array(tuned.lowest(x), x.dtype), lax.max)
     return tuned.max_forward(window, x, None)[0]
 

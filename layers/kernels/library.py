@@ -21,7 +21,8 @@ from .versions import SHARES_BATCH
 THIN = 8  # fewer channels than this do not fill a vector register
 FEW_CHANNELS = 16  # the faster library takes no convolution with so few, on both sides
 TILE_FEATURES = 64  # it gives each thread this many output channels
-SHORT_ROW, LONG_ROW = 8, 64  # it multiplies one row of the output at a time: poorly below the one, well from the other
+SHORT_ROW = 8  # it multiplies one row of the output at a time, and shorter rows leave its registers idle
+LONG_ROW = 64  # from this length on, it beats the other library in 1-D too
 SHARED_ROW = 2**22  # and splits a row of the output only if it takes this many multiplications
 
 

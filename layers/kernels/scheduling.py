@@ -56,9 +56,8 @@ def recomputed(x: Array, after: Array) -> Array:
     """
     if x.size <= LARGE:
         return x
-    return x * _not_inlined(
-        jax.jit(lambda after: lax.optimization_barrier((lax.full((), 1, x.dtype), after))[0])(after)
-    )
+    one = jax.jit(lambda after: lax.optimization_barrier((lax.full((), 1, x.dtype), after))[0])
+    return x * _not_inlined(one(after))
 
 
 @jax.custom_batching.custom_vmap

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import fnet
 from fnet import layers
+from fnet.layers import pooling
 from fnet.layers.kernels import matmul, scheduling, winograd
 from fnet.testing import assert_close, check_layer
 
@@ -66,6 +67,7 @@ def test_scan_checkpoint_sharding_and_export(name):
 def test_the_paths_for_large_arrays_compose_too(name, monkeypatch, request):
     monkeypatch.setattr(scheduling, "LARGE", 0)
     monkeypatch.setattr(matmul, "LARGE", 0)
+    monkeypatch.setattr(pooling, "LARGE", 0)
     monkeypatch.setattr(winograd, "WORTH_ALONE", 0.1)
     monkeypatch.setattr(winograd, "WORTH_SHARED", 0.1)
     jax.clear_caches()

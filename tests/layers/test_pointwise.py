@@ -46,6 +46,8 @@ def test_relu_on_each_device(device, dtype):
 def test_relu_at_its_edges():
     assert layers.relu([-np.inf, np.inf]).tolist() == [0, np.inf]
     assert jax.grad(layers.relu)(0.0) == 0
+    for dtype in (jnp.int8, jnp.float8_e4m3fn):
+        assert layers.relu(jnp.array([-2, 3], dtype)).tolist() == [0, 3]
     assert layers.relu([-2.0, 3.0], 0.25).tolist() == [-0.5, 3]
     assert layers.prelu([[-2.0, -2.0]], [0.5, 2.0]).tolist() == [[-1, -4]]
 
