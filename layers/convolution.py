@@ -149,13 +149,13 @@ def _transpose_gradients(options: _Options, x: Array, w: Array, dy: Array) -> tu
 
 
 def _learning_conv(options: _Options, x: Array, w: Array) -> Array:
-    if options.groups == 1 and winograd.gain(x, w, options.window) >= winograd.WORTH_ALONE:
+    if options.groups == 1 and winograd.repays_forward(x, w, options.window):
         return when_needed(partial(winograd.correlate, window=options.window), _inputs.widen(x), _inputs.widen(w))
     return _tuned_conv(options, x, w)
 
 
 def _learning_gradients(options: _Options, x: Array, w: Array, dy: Array) -> tuple[Array, Array]:
-    if options.groups == 1 and winograd.gain(x, w, options.window) >= winograd.WORTH_SHARED:
+    if options.groups == 1 and winograd.repays_gradients(x, w, options.window):
         return winograd.gradients(_inputs.widen(x), _inputs.widen(w), _inputs.widen(dy), options.window)
     return _conv_gradients(options, x, w, dy)
 

@@ -49,6 +49,15 @@ def gain(x: Array, w: Array, window: Window) -> float:
     return saved * channels * features / transformed
 
 
+def repays_forward(x: Array, w: Array, window: Window) -> bool:
+    return gain(x, w, window) >= WORTH_ALONE
+
+
+def repays_gradients(x: Array, w: Array, window: Window) -> bool:
+    """A sequence's direct gradients gather no patches, so they are harder to beat where products get one thread."""
+    return gain(x, w, window) >= (WORTH_SHARED if window.rank == 2 or SHARES_BATCH else WORTH_ALONE)
+
+
 class _Tiling(NamedTuple):
     """Cuts an output of `sizes` into strips, each `TILE` rows of one image.
 
