@@ -6,11 +6,11 @@ from typing import Any
 from . import layers, losses, models
 from .core.module import Module
 from .core.scope import Scope
-from .core.sides import Steps
+from .decoding import ctc_decode
 from .inspection.counting import summary
 from .inspection.hardware import devices
 from .inspection.timing import profile
-from .modules.attention import MultiHeadAttention
+from .modules.attention import MultiHeadAttention, PositionEmbed
 from .modules.basic import Dense, Dropout, Embed, Flatten, PReLU, Scale
 from .modules.composition import Parallel, Remat, Residual, Sequential, freeze
 from .modules.convolution import Conv, ConvTranspose
@@ -19,6 +19,8 @@ from .modules.pooling import AvgPool, GlobalAvgPool, MaxPool
 from .modules.recurrent import GRU, LSTM, RNN
 from .modules.resizing import Resize
 from .process import init_workers, tune_cpu
+from .sequences.padded import Padded, pad
+from .sequences.steps import Steps
 from .training.checkpointer import Checkpointer
 from .training.evaluation import evaluate, predict
 from .training.loop import fit
@@ -48,7 +50,9 @@ __all__ = [
     "Module",
     "MultiHeadAttention",
     "PReLU",
+    "Padded",
     "Parallel",
+    "PositionEmbed",
     "RMSNorm",
     "Remat",
     "Residual",
@@ -58,6 +62,7 @@ __all__ = [
     "Scope",
     "Sequential",
     "Steps",
+    "ctc_decode",
     "devices",
     "evaluate",
     "fit",
@@ -68,6 +73,7 @@ __all__ = [
     "load_torch",
     "losses",
     "models",
+    "pad",
     "predict",
     "profile",
     "save",

@@ -1,17 +1,19 @@
 """Losses and metrics. Each gives one value for each example or step, in at least float32."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from .layers import _inputs
+from .layers.kernels import ctc as alignments
 from .layers.kernels.likelihood import negative_log_likelihood
+from .sequences.padded import with_lengths
 
-__all__ = ["accuracy", "binary_accuracy", "binary_cross_entropy", "cross_entropy", "squared_error"]
+__all__ = ["accuracy", "binary_accuracy", "binary_cross_entropy", "cross_entropy", "ctc", "squared_error"]
 
 
 def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
@@ -40,6 +42,45 @@ def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
     return jnp.square(jnp.subtract(*_alike("squared_error", predictions, targets)))
 
 
+def ctc(
+    logits: Any,
+    labels: Any,
+    *,
+    output_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
+    blank: int = 0,
+) -> Array:
+    """Connectionist temporal classification (Graves et al., 2006): `-log Σ p(path)` over the paths that spell a row.
+
+    A path has one class a step. It spells what is left once its repeats are merged and its blanks dropped.
+
+    Args:
+        logits: (N, T, classes), or a `Padded`.
+        labels: integers (N, L), or a `Padded`. None is the blank.
+        output_lengths: (N,), of `logits`; by default T. `fit` gives those that the model's strides leave.
+        target_lengths: (N,), of `labels`; by default L.
+        blank: the class that stands for no label.
+
+    Returns:
+        (N,), as PyTorch's `ctc_loss` with `reduction="none"`. A row with too few steps for its labels gives infinity,
+        and no gradient.
+
+    >>> round(float(ctc(jnp.zeros((1, 2, 2)), [[1]])[0]), 4)  # three of the four paths spell it
+    0.2877
+    """
+    logits, output_lengths = with_lengths("ctc", "logits", logits, output_lengths, ("N", "T", "classes"))
+    labels, target_lengths = with_lengths("ctc", "labels", labels, target_lengths, (len(logits), "L"))
+    classes = _inputs.floating("ctc", logits, "logits").shape[-1]
+    blank, real = _inputs.blank("ctc", blank, classes), _inputs.real_steps(target_lengths, labels.shape[1])
+    labels = _inputs.indices("ctc", "label", jnp.where(real, labels, 0), classes, f"there are {classes} classes")
+    if (blanks := _inputs.concrete(real & (labels == blank))) is not None and blanks.any():
+        raise ValueError(
+            f"ctc: row {blanks.any(1).argmax()} has the blank, {blank}, among its labels; if that is padding, give "
+            "the labels as a fnet.Padded"
+        )
+    return _ctc(logits, labels, output_lengths, target_lengths, blank)
+
+
 def accuracy(logits: ArrayLike, labels: ArrayLike) -> Array:
     """1 where the largest of `logits` (..., classes) is at the label (...), and 0 elsewhere.
 
@@ -66,10 +107,9 @@ def _alike(name: str, outputs: Any, targets: Any) -> tuple[Array, Array]:
 
 def _binary(name: str, logits: Any, labels: Any) -> tuple[Array, Array, Array]:
     """The logits, the labels, and a factor that is NaN for a traced label out of range."""
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(labels)):
-        values = np.asarray(labels)
-        if (bad := values[~((values >= 0) & (values <= 1))]).size:
-            raise ValueError(f"{name}: label {bad[0]} is outside 0 to 1")
+    values = _inputs.concrete(labels)
+    if values is not None and (bad := values[~((values >= 0) & (values <= 1))]).size:
+        raise ValueError(f"{name}: label {bad[0]} is outside 0 to 1")
     logits, labels = _alike(name, logits, labels)
     return logits, labels, jnp.where((labels >= 0) & (labels <= 1), 1, jnp.nan).astype(logits.dtype)
 
@@ -89,6 +129,20 @@ def _cross_entropy(logits: Array, labels: Array) -> Array:
         return _cross_entropy(logits.reshape(labels.size, logits.shape[-1]), labels.ravel()).reshape(labels.shape)
     losses = negative_log_likelihood("auto", None, (_inputs.widen(logits), labels))
     return losses * _inputs.nan_outside(labels, logits.shape[-1], losses.dtype)
+
+
+@partial(jax.jit, static_argnums=4)
+def _ctc(logits: Array, labels: Array, output_lengths: Array, target_lengths: Array, blank: int) -> Array:
+    (_, steps, classes), width = logits.shape, labels.shape[1]
+    is_bad = _inputs.real_steps(target_lengths, width) & ((labels < 0) | (labels >= classes) | (labels == blank))
+    logits = jnp.where(_inputs.real_steps(output_lengths, steps)[..., None], _inputs.widen(logits), 0)
+    states = jax.lax.pad(labels, jnp.asarray(blank, labels.dtype), [(0, 0, 0), (1, min(width, 1), 1)])
+    losses = alignments.negative_log_likelihood(
+        "auto", None, alignments.Rows(logits, states, output_lengths, target_lengths)
+    )
+    for counts, most in ((output_lengths, steps), (target_lengths, width), (is_bad.sum(1), 0)):
+        losses *= _inputs.nan_outside(counts, most + 1, losses.dtype)
+    return losses
 
 
 @jax.jit

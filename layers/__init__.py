@@ -1,6 +1,7 @@
 """Neural network layers as pure functions from arrays to arrays: batch first, channels last."""
 
 from .activations import elu, gelu, prelu, relu, relu6, sigmoid, silu, softmax, softplus, tanh
+from .attending import attention, rotary
 from .broadcasting import broadcast, scale
 from .convolution import conv, conv_transpose
 from .linear import dense, embed, gemm
@@ -9,7 +10,6 @@ from .pooling import adaptive_avg_pool, avg_pool, max_pool
 from .recurrent import gru, lstm, lstm_unit, rnn
 from .regularization import dropout
 from .resizing import resize
-from .self_attention import attention
 
 __all__ = [
     "adaptive_avg_pool",
@@ -38,6 +38,7 @@ __all__ = [
     "resize",
     "rms_norm",
     "rnn",
+    "rotary",
     "scale",
     "sigmoid",
     "silu",

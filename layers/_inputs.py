@@ -19,7 +19,8 @@ def array(x: Any) -> Array:
         return x
     if isinstance(x, list | tuple) and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         return jnp.asarray(x)
-    return jnp.asarray(narrowed(np.asarray(x)))
+    # A view, because once JAX has traced an int64 array under `enable_x64`, that very object breaks `jit` outside it.
+    return jnp.asarray(narrowed(np.asarray(x)).view())
 
 
 def narrowed(x: np.ndarray) -> np.ndarray:
@@ -72,17 +73,33 @@ def whole(layer: str, what: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def concrete(values: Any) -> np.ndarray | None:
+    """`values` on the host, or None where they are not known yet, as under `jit`."""
+    if isinstance(values, jax.core.Tracer):
+        values = values.to_concrete_value()
+    elif any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+        return None
+    return None if values is None else np.asarray(values)
+
+
 def indices(layer: str, what: str, values: Any, stop: int, meaning: str) -> Array:
     """`values` as integers. Concrete ones must lie in `[0, stop)`; callers turn bad traced ones into NaN."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-    values = array(values) if traced else np.asarray(values)
+    known = concrete(values)
+    values = array(values) if known is None or isinstance(values, jax.Array) else known
     if values.size and not jnp.issubdtype(values.dtype, jnp.integer):
         raise ValueError(f"{layer}: {what}s are {values.dtype}, but need an integer dtype")
-    if not traced and values.size and isinstance(stop, int):
-        for extreme in (int(values.min()), int(values.max())):
+    if known is not None and known.size and isinstance(stop, int):
+        for extreme in (int(known.min()), int(known.max())):
             if not 0 <= extreme < stop:
                 raise ValueError(f"{layer}: {what} {extreme} is outside 0 to {stop - 1} ({meaning})")
     return array(values if values.dtype in (np.int32, np.int64) else values.astype(np.int32))
+
+
+def blank(layer: str, value: Any, classes: int) -> int:
+    """The blank's class, which may be counted from the end."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not -classes <= int(value) < classes:
+        raise ValueError(f"{layer}: blank is {value!r}, but needs to be one of the {classes} classes")
+    return int(value) % classes
 
 
 def nan_outside(values: Array, stop: int, dtype: DTypeLike) -> Array:

@@ -24,17 +24,20 @@ MODULES = [info.name for info in pkgutil.walk_packages(fnet.__path__, "fnet.") i
 LEVELS = {
     "layers": 0,
     "version": 0,
-    "core": 1,
-    "losses": 1,
+    "graph": 1,
     "process": 1,
-    "modules": 2,
-    "models": 3,
-    "weights": 3,
-    "inspection": 3,
-    "training": 3,
-    "testing": 4,
-    "demo": 4,
-    "cli": 4,
+    "sequences": 2,
+    "core": 3,
+    "decoding": 3,
+    "losses": 3,
+    "modules": 4,
+    "models": 5,
+    "weights": 5,
+    "inspection": 5,
+    "training": 5,
+    "testing": 6,
+    "demo": 6,
+    "cli": 6,
 }
 
 
@@ -54,7 +57,7 @@ def test_imports_run_one_way(name):
     for imported, dots in imports_of(name):
         top, other = (*imported.split("."), "")[:2]
         if top == "fnet":
-            assert LEVELS.get(other, 4) <= LEVELS[part], imported
+            assert LEVELS.get(other, 6) <= LEVELS[part], imported
             assert other != "testing" or part == "testing", imported
         if part == "layers":
             assert dots or top in {"jax", "numpy", *sys.stdlib_module_names}, imported

@@ -10,12 +10,16 @@ from ..core import identity, module
 from ..core.module import Module
 from ..core.scope import Layer, Pass, Scope
 from ..core.trees import Path, Tree
+from ..sequences.following import exported
 
 
 class Call(NamedTuple):
+    """Sequences among the inputs are `Stepped`."""
+
     path: Path
     layer: Layer
     x: Any
+    keywords: dict[str, Any]
     y: Any
 
     @property
@@ -38,17 +42,22 @@ def record(
     calls: list[Any] = []
     depth_in_builtin = 0
 
-    def observe(scope: Scope, layer: Layer, x: Any) -> Any:
+    def observe(scope: Scope, layer: Layer, x: Any, **keywords: Any) -> Any:
         nonlocal depth_in_builtin
+        if not scope.path:  # a pass may have to start again
+            calls.clear()
+            depth_in_builtin = 0
         if depth_in_builtin:
-            return scope.inline(prepare(layer), x)
+            return scope.inline(prepare(layer), x, **keywords)
         index, is_builtin = (len(calls), type(layer).__module__.startswith("fnet.modules") and not is_container(layer))
         calls.append(None)
         depth_in_builtin += is_builtin
         with jax.named_scope(marker(index)):
-            y = scope.inline(prepare(layer), x)
+            y = scope.inline(prepare(layer), x, **keywords)
         depth_in_builtin -= is_builtin
-        calls[index] = Call(scope.path, layer, x, y)
+        if follower := scope._pass.follower:
+            x, keywords = jax.tree.map(lambda leaf: exported(follower, leaf), (x, keywords))
+        calls[index] = Call(scope.path, layer, x, keywords, y)
         return y
 
     options = dict(options)

@@ -1,18 +1,21 @@
 """`profile`: forward and backward time by layer."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ..core import trees
+from ..core import module, trees
 from ..core.module import Module
-from ..core.scope import Layer, Pass, Scope
+from ..core.scope import Layer, Pass
 from ..layers import _inputs
-from ..modules.composition import Remat
+from ..modules.composition import Remat, Sequential
+from ..sequences.inputs import Stepped, values_of
 from . import calls
 from .table import Table
 
@@ -42,19 +45,26 @@ def _stored(layer: Layer) -> Layer:
 
 
 def _time_call(call: calls.Call, done: Pass, seconds: float) -> tuple[float, float]:
-    def run(params: Any, x: Any) -> Any:
-        steps = dict(done.sides.by_length)
-        current = Pass(
-            {**done.params, **params}, dict(done.state), done.sides, done.train, done.key, frozen=done.frozen
-        )
-        y = Scope(current, call.path).inline(call.layer, x)
-        done.sides.by_length = steps
-        return [leaf for leaf in jax.tree.leaves(y) if _inputs.is_float(leaf)]
+    leaves, structure = jax.tree.flatten((call.x, call.keywords))
+    layer = call.layer if isinstance(call.layer, Module) else Sequential(functools.partial(call.layer, **call.keywords))
 
+    def run(params: Any, arrays: list[Any]) -> Any:
+        given = (
+            replace(leaf, values=array) if isinstance(leaf, Stepped) else array for leaf, array in zip(leaves, arrays)
+        )
+        x, keywords = jax.tree.unflatten(
+            structure, [leaf if array is None else array for leaf, array in zip(leaves, given)]
+        )
+        weights = trees.nest({**done.params, **params}), trees.nest(done.state)
+        sides = {"static": done.static, **(keywords if layer is call.layer else {})}
+        y, _ = module.run(layer, *weights, x, sides, train=done.train, key=done.key, path=call.path, frozen=done.frozen)
+        return [leaf for leaf in jax.tree.leaves(values_of(y)) if _inputs.is_float(leaf)]
+
+    arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in values_of(leaves)]
     own = {path: value for path, value in done.params.items() if trees.is_under(path, [call.path])}
-    y, pull_back = jax.jit(lambda params, x: jax.vjp(run, params, x))(own, call.x)
+    y, pull_back = jax.jit(lambda params, x: jax.vjp(run, params, x))(own, arrays)
     backward = jax.jit(lambda pull_back, dy: pull_back(dy))
-    return _median_ms(jax.jit(run), (own, call.x), seconds), _median_ms(
+    return _median_ms(jax.jit(run), (own, arrays), seconds), _median_ms(
         backward, (pull_back, jax.tree.map(jnp.ones_like, y)), seconds
     )
 

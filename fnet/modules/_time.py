@@ -1,16 +1,18 @@
 """Sliding a window along a time axis that is padded, holds several sequences, or arrives in chunks."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from ..core.scope import Scope
-from ..core.sides import Steps
 from ..layers import _inputs
 from ..layers._window import Window, with_ceil_mode
+from ..sequences.steps import Steps, bounds, resampled_cont, take_steps
 
 
 def refuse(layer: str, scope: Scope, x: Array, reason: str, lengths: bool = False, cont: bool = True) -> Steps:
@@ -19,29 +21,13 @@ def refuse(layer: str, scope: Scope, x: Array, reason: str, lengths: bool = Fals
     if steps is None:
         return Steps()
     refused = {
-        "stream": scope.streaming,
+        "stream": scope.is_chunk(x),
         "take lengths": lengths and steps.lengths is not None,
         "take cont": cont and steps.cont is not None,
     }
     for what in filter(refused.get, refused):
         raise ValueError(f"{layer}: it cannot {what}, because {reason}")
     return steps
-
-
-def bounds(steps: Steps, batch: int, length: int, first: int = 0) -> tuple[Array, Array]:
-    """For each step (N, T), where its sequence starts and ends. One that began before step 0 starts at `first`."""
-    ends = jnp.full((batch, 1), length) if steps.lengths is None else steps.lengths[:, None]
-    if steps.cont is None:
-        return jnp.full((batch, length), first), jnp.broadcast_to(ends, (batch, length))
-    index = jnp.arange(length)[None]
-    boundary = ~steps.cont & (index < ends)
-    following = jnp.concatenate([jnp.where(boundary, index, ends)[:, 1:], ends], 1)
-    return lax.cummax(jnp.where(boundary, index, first), 1), lax.cummin(following, 1, reverse=True)
-
-
-def take_steps(x: Array, positions: Array) -> Array:
-    """`x` (N, T, ...) at each row's own `positions` (N, P), which are clipped."""
-    return jnp.take_along_axis(x, _inputs.trailing(jnp.clip(positions, 0, x.shape[1] - 1), x.ndim), 1, mode="clip")
 
 
 class Sliding(NamedTuple):
@@ -62,50 +48,98 @@ class Sliding(NamedTuple):
 
 
 def slide(scope: Scope, x: Array, how: Sliding, f: Callable[[Array, Window], Array]) -> Array:
-    """`f(x, how.window)`, such that each sequence gives what it gives alone. Passes the new steps on."""
+    """`f(x, how.window)`, such that each sequence gives what it gives alone. Passes the new steps on.
+
+    `x` has zeros in its padding.
+    """
     steps, window = scope.steps(x), how.window
     if steps is None:
         return f(x, window)
-    (batch, length), (low, high) = x.shape[:2], window.padding[0]
-    size, stride, dilation, span = window.size[0], window.stride[0], window.dilation[0], window.span[0]
+    length, (low, high), stride = x.shape[1], window.padding[0], window.stride[0]
     count = (with_ceil_mode(window, x.shape[1:-1]) if how.ceil_mode else window).output(x.shape[1:-1])[0]
-    x, kept = steps.clear(x, how.fill), low if scope.streaming else 0
-    if scope.streaming:
+    is_chunk, x = scope.is_chunk(x), steps.clear(x, how.fill) if how.fill else x
+    if is_chunk:
         x = _continued(scope, x, steps, how, count)
-        window = _along_time(window, size, stride, dilation, (0, high))
-
-    anchors = np.minimum(np.arange(count) * stride, length - 1)  # an output belongs to this step's sequence
-    start, end = (bound[:, anchors, None] for bound in bounds(steps, batch, length, -kept))
+        window = _along_time(window, window.size[0], stride, window.dilation[0], (0, high))
     shifts = how.upper and stride > 1 and (steps.lengths is not None or steps.cont is not None)
-    total = jnp.maximum(span - 1 - (end - start - 1) % stride, 0) if shifts else low + high
-    own_low = total // 2 if shifts else low
-    taps = (np.arange(count)[:, None] * stride + np.arange(size) * dilation)[None]
-    positions = jnp.broadcast_to(taps - own_low, (batch, count, size))
-    inside = (positions >= start) & (positions < end)
-    if steps.cont is None and not shifts:
+    taps = _Taps(how, length, count, low * is_chunk, shifts)
+    if steps.cont is not None or shifts:  # lay the windows end to end, each with only its own sequence in it
+        y = f(_windows(x, steps, taps), _along_time(window, window.size[0], window.size[0], 1, (0, 0)))
+    else:
         y = f(x, window)
-        counted = _counted(how, taps - low, 0, length, low, high).sum(-1)
-    else:  # lay the windows end to end, each with only its own sequence in it
-        seen = take_steps(x, positions.reshape(batch, count * size) + kept)
-        seen = jnp.where(_inputs.trailing(inside.reshape(batch, count * size), x.ndim), seen, how.fill)
-        y, counted = f(seen.astype(x.dtype), _along_time(window, size, size, 1, (0, 0))), size
     if how.counts_padding is not None:
-        own_count = _counted(how, positions, start, end, own_low, total - own_low).sum(-1)
-        y = (y * _inputs.trailing(counted / jnp.maximum(own_count, 1), y.ndim)).astype(y.dtype)
+        y = _averaged_alone(y, steps, taps)
+    if stride > 1 or count != length:
+        steps = _new_steps(steps, taps)
+    return scope.pass_on(y, steps)
 
-    new = Steps(_new_lengths(how, steps.lengths), None if steps.cont is None else new_cont(steps.cont, anchors))
-    scope.pass_on(y, new)
-    return new.clear(y)
+
+class _Taps(NamedTuple):
+    """The `outputs` windows over `length` steps, in front of which stand `earlier` steps of the last chunk.
+
+    If it `shifts`, each sequence has its own padding.
+    """
+
+    how: Sliding
+    length: int
+    outputs: int
+    earlier: int
+    shifts: bool
+
+    @property
+    def anchors(self) -> np.ndarray:
+        """An output belongs to this step's sequence."""
+        return np.minimum(np.arange(self.outputs) * self.how.window.stride[0], self.length - 1)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """(1, outputs, taps), counted from the start of the padding."""
+        size, stride, dilation = (field[0] for field in self.how.window[:3])
+        return (np.arange(self.outputs)[:, None] * stride + np.arange(size) * dilation)[None]
+
+    def sequences(self, steps: Steps, batch: int) -> tuple[Array, Array, Any, Any]:
+        """For each window (N, outputs, 1), its sequence's start and end, and the padding before and after that."""
+        start, end = (bound[:, self.anchors, None] for bound in bounds(steps, batch, self.length, -self.earlier))
+        if not self.shifts:
+            return start, end, *self.how.window.padding[0]
+        total = jnp.maximum(self.how.window.span[0] - 1 - (end - start - 1) % self.how.window.stride[0], 0)
+        return start, end, total // 2, total - total // 2
+
+
+@partial(jax.jit, static_argnums=2)
+def _windows(x: Array, steps: Steps, taps: _Taps) -> Array:
+    start, end, low, _ = taps.sequences(steps, len(x))
+    positions = jnp.broadcast_to(taps.offsets - low, (len(x), *taps.offsets.shape[1:]))
+    inside = ((positions >= start) & (positions < end)).reshape(len(x), taps.offsets.size)
+    seen = take_steps(x, positions.reshape(inside.shape) + taps.earlier)
+    return jnp.where(_inputs.trailing(inside, x.ndim), seen, taps.how.fill).astype(x.dtype)
+
+
+@partial(jax.jit, static_argnums=2)
+def _averaged_alone(y: Array, steps: Steps, taps: _Taps) -> Array:
+    """Averages, each over as many values as its sequence would count alone."""
+
+    def counted(start: Any, end: Any, low: Any, high: Any) -> Any:
+        before, after = (low, high) if taps.how.counts_padding else (0, 0)
+        return ((taps.offsets - low >= start - before) & (taps.offsets - low < end + after)).sum(-1)
+
+    is_laid_out = steps.cont is not None or taps.shifts
+    so_far = taps.how.window.size[0] if is_laid_out else counted(0, taps.length, *taps.how.window.padding[0])
+    own = jnp.maximum(counted(*taps.sequences(steps, len(y))), 1)
+    return (y * _inputs.trailing(so_far / own, y.ndim)).astype(y.dtype)
+
+
+@partial(jax.jit, static_argnums=1)
+def _new_steps(steps: Steps, taps: _Taps) -> Steps:
+    return Steps(
+        _new_lengths(taps.how, steps.lengths),
+        steps.cont if steps.cont is None else resampled_cont(steps.cont, taps.anchors),
+    )
 
 
 def _along_time(window: Window, *values: Any) -> Window:
     fields: Any = ((value, *field[1:]) for value, field in zip(values, window))
     return Window(*fields)
-
-
-def _counted(how: Sliding, positions: Any, start: Any, end: Any, low: Any, high: Any) -> Any:
-    low, high = (low, high) if how.counts_padding else (0, 0)
-    return (positions >= start - low) & (positions < end + high)
 
 
 def _new_lengths(how: Sliding, lengths: Array | None) -> Array | None:
@@ -118,10 +152,6 @@ def _new_lengths(how: Sliding, lengths: Array | None) -> Array | None:
     overhang = -room % stride
     count = (room + overhang * (high + overhang < span) * how.ceil_mode) // stride + 1
     return jnp.where(lengths > 0, jnp.maximum(count, 0), 0)
-
-
-def new_cont(cont: Array, anchors: np.ndarray) -> Array:
-    return jnp.diff(jnp.cumsum(~cont, 1)[:, anchors], axis=1, prepend=0) == 0
 
 
 def _continued(scope: Scope, x: Array, steps: Steps, how: Sliding, count: int) -> Array:

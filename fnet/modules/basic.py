@@ -9,6 +9,7 @@ from jax import Array
 from .. import layers
 from ..core.module import Module
 from ..core.scope import Initializer, Scope
+from ..core.sealing import over_steps, per_step
 from ..layers import _inputs
 from ..layers.kernels.scheduling import stored
 from . import _time
@@ -25,6 +26,7 @@ class Dense(Module):
     b_init: Initializer | None = None
     engine: str = "auto"
 
+    @per_step
     def forward(self, scope: Scope, x: Array) -> Array:
         shape = (_inputs.channels("Dense", x), _inputs.whole("Dense", "features", self.features))
         return layers.dense(x, *weight_and_bias(scope, self, shape), engine=self.engine)
@@ -84,6 +86,7 @@ class Dropout(Module):
 
     rate: float
 
+    @per_step
     def forward(self, scope: Scope, x: Array) -> Array:
         _inputs.within("Dropout", "rate", self.rate, 0, 1)
         return layers.dropout(x, self.rate, scope.key()) if self.rate and scope.train else x
@@ -92,6 +95,7 @@ class Dropout(Module):
 class Flatten(Module):
     """Joins all axes but the batch's, in row-major order."""
 
+    @over_steps
     def forward(self, scope: Scope, x: Array) -> Array:
         _time.refuse("Flatten", scope, x, "it joins the time axis to the others", lengths=True)
         # XLA would fuse the reshape into the layers before it, whose loops then divide to find each index.

@@ -67,13 +67,16 @@ class Parallel(Module):
 
 
 class Residual(Module):
-    """`body(x) + shortcut(x)`, or `body(x) + x`. The children are named "body" and "shortcut"."""
+    """`body(x) + shortcut(x)`, or `body(x) + x`. The children are named "body" and "shortcut".
+
+    Keywords of the call, such as attention's `context`, go to the body.
+    """
 
     body: Layer
     shortcut: Layer = None
 
-    def forward(self, scope: Scope, x: Any) -> Any:
-        y = scope("body", self.body, x)
+    def forward(self, scope: Scope, x: Any, **keywords: Any) -> Any:
+        y = scope("body", self.body, x, **keywords)
         skipped = x if self.shortcut is None else scope("shortcut", self.shortcut, x)
         got, needed = (jax.tree.map(jax.numpy.shape, value) for value in (y, skipped))
         if got != needed:
@@ -91,8 +94,8 @@ class Remat(Module):
     _: KW_ONLY
     policy: Callable[..., bool] | None = None
 
-    def forward(self, scope: Scope, x: Any) -> Any:
-        return scope.inline(self.module, x, partial(jax.checkpoint, policy=self.policy))
+    def forward(self, scope: Scope, x: Any, **keywords: Any) -> Any:
+        return scope.inline(self.module, x, partial(jax.checkpoint, policy=self.policy), **keywords)
 
 
 class Frozen(Module):
@@ -101,9 +104,9 @@ class Frozen(Module):
     module: Layer
     names: tuple[str, ...]
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: Any, **keywords: Any) -> Any:
         scope.freeze(*self.names)
-        y = scope.inline(self.module, x)
+        y = scope.inline(self.module, x, **keywords)
         if unknown := [name for name in self.names if not scope.has(name)]:
             raise ValueError(f"freeze: the model has no part named {' or '.join(map(repr, unknown))}")
         return y

@@ -8,9 +8,10 @@ from jax import Array
 from .. import layers
 from ..core.module import Module
 from ..core.scope import Initializer, Scope
-from ..core.sides import Steps
+from ..core.sealing import over_steps
 from ..layers import _inputs, _window
 from ..layers._window import Padding, Sizes, Window
+from ..sequences.steps import Steps
 from . import _time
 from ._defaults import weight_and_bias
 
@@ -41,6 +42,7 @@ class Conv(_Convolution):
     _: KW_ONLY
     padding: Padding = "same"
 
+    @over_steps
     def forward(self, scope: Scope, x: Array) -> Array:
         kernel = self._kernel(x)
         w, b = weight_and_bias(scope, self, (*kernel, x.shape[-1] // self.groups, self.features))
@@ -60,12 +62,13 @@ class ConvTranspose(_Convolution):
     padding: Padding = 0
     output_padding: Sizes = 0
 
+    @over_steps
     def forward(self, scope: Scope, x: Array) -> Array:
         kernel = self._kernel(x)
         w, b = weight_and_bias(scope, self, (*kernel, self.features // self.groups, x.shape[-1]))
         steps = _time.refuse("ConvTranspose", scope, x, "the outputs of neighbouring steps overlap")
         y = layers.conv_transpose(
-            steps.clear(x),
+            x,
             w,
             b,
             stride=self.stride,
@@ -79,6 +82,4 @@ class ConvTranspose(_Convolution):
             return y
         stride = _window.per_axis("ConvTranspose", "stride", self.stride, len(kernel))[0]
         lengths = jnp.maximum(y.shape[1] - (x.shape[1] - steps.lengths) * stride, 0)
-        steps = Steps(jnp.where(steps.lengths > 0, lengths, 0))
-        scope.pass_on(y, steps)
-        return steps.clear(y)
+        return scope.pass_on(y, Steps(jnp.where(steps.lengths > 0, lengths, 0)))

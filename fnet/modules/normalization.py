@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import KW_ONLY
+from functools import partial
 
 import jax
 from jax import Array
@@ -9,7 +10,7 @@ from jax import Array
 from .. import layers
 from ..core.module import Module
 from ..core.scope import Initializer, Scope
-from ..core.sides import Steps
+from ..core.sealing import over_steps, per_step
 from ..layers import _inputs
 from . import _time
 
@@ -36,6 +37,7 @@ class BatchNorm(_Norm):
     momentum: float = 0.1
     axis_name: Hashable | None = None
 
+    @per_step
     def forward(self, scope: Scope, x: Array) -> Array:
         terms, mask, train = self._terms(scope, x), scope.mask(x), scope.train
         stats = {"mean": scope.state("mean", x.shape[-1:], 0), "var": scope.state("var", x.shape[-1:], 1)}
@@ -59,9 +61,9 @@ class BatchNorm(_Norm):
 class LayerNorm(_Norm):
     """`layers.layer_norm`."""
 
+    @partial(per_step, uses_steps=True)
     def forward(self, scope: Scope, x: Array) -> Array:
-        y = layers.layer_norm(x, *self._terms(scope, x), eps=self.eps, engine=self.engine)
-        return (scope.steps(x) or Steps()).clear(y)
+        return layers.layer_norm(x, *self._terms(scope, x), eps=self.eps, engine=self.engine)
 
 
 class RMSNorm(_Norm):
@@ -70,11 +72,11 @@ class RMSNorm(_Norm):
     _: KW_ONLY
     bias: bool = False
 
+    @partial(per_step, uses_steps=True)
     def forward(self, scope: Scope, x: Array) -> Array:
         if self.bias:
             raise ValueError("RMSNorm: it has no bias; follow it with fnet.Scale()")
-        y = layers.rms_norm(x, self._terms(scope, x)[0], eps=self.eps, engine=self.engine)
-        return (scope.steps(x) or Steps()).clear(y)
+        return layers.rms_norm(x, self._terms(scope, x)[0], eps=self.eps, engine=self.engine)
 
 
 class GroupNorm(_Norm):
@@ -82,8 +84,10 @@ class GroupNorm(_Norm):
 
     groups: int
 
+    @over_steps
     def forward(self, scope: Scope, x: Array) -> Array:
         terms = self._terms(scope, x)
-        lengths, cont = _time.refuse("GroupNorm", scope, x, "its statistics span the sequence", cont=False)
-        mask = None if lengths is None else scope.mask(x)
-        return layers.group_norm(x, *terms, self.groups, eps=self.eps, mask=mask, cont=cont, engine=self.engine)
+        steps = _time.refuse("GroupNorm", scope, x, "its statistics span the sequence", cont=False)
+        mask = None if steps.lengths is None else scope.mask(x)
+        y = layers.group_norm(x, *terms, self.groups, eps=self.eps, mask=mask, cont=steps.cont, engine=self.engine)
+        return scope.pass_on(y, steps)

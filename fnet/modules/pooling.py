@@ -10,6 +10,7 @@ from jax import Array
 from .. import layers
 from ..core.module import Module
 from ..core.scope import Scope
+from ..core.sealing import over_steps
 from ..layers import _inputs, _window
 from ..layers._window import Padding, Sizes, Window
 from ..layers.kernels.pooling import lowest
@@ -42,6 +43,7 @@ class _Pool(Module):
 class MaxPool(_Pool):
     """`layers.max_pool`."""
 
+    @over_steps
     def forward(self, scope: Scope, x: Array) -> Array:
         return self._slide(scope, x, layers.max_pool, lowest(x))
 
@@ -52,6 +54,7 @@ class AvgPool(_Pool):
     _: KW_ONLY
     count_padding: bool = True
 
+    @over_steps
     def forward(self, scope: Scope, x: Array) -> Array:
         return self._slide(scope, x, layers.avg_pool, 0, count_padding=self.count_padding)
 
@@ -59,12 +62,11 @@ class AvgPool(_Pool):
 class GlobalAvgPool(Module):
     """The mean over all spatial axes, (N, C). With `lengths`, over the real steps; an empty row gives zeros."""
 
+    @over_steps
     def forward(self, scope: Scope, x: Array) -> Array:
         x = _inputs.floating("GlobalAvgPool", x)
         _window.spatial_rank("GlobalAvgPool", x.shape)
         steps = _time.refuse("GlobalAvgPool", scope, x, "it gives one result a row")
         length = x.shape[1] if steps.lengths is None else jnp.maximum(steps.lengths, 1)[:, None]
-        sums = _inputs.widen(steps.clear(x)).sum(range(1, x.ndim - 1))
-        if steps.lengths is not None:
-            scope.pass_on(None)
+        sums = _inputs.widen(x).sum(range(1, x.ndim - 1))
         return (sums / jnp.asarray(length * math.prod(x.shape[2:-1]), sums.dtype)).astype(x.dtype)

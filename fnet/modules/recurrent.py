@@ -1,18 +1,20 @@
 """Recurrent modules: stacks of `layers.lstm`, `layers.gru` or `layers.rnn`, in one direction or both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, replace
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from .. import layers as functions
 from ..core.module import Module
 from ..core.scope import Initializer, Scope
-from ..core.sides import Steps
+from ..core.sealing import over_steps
 from ..layers import _inputs
+from ..sequences.steps import Steps
 from ._defaults import uniform
 
 
@@ -24,6 +26,11 @@ class _Recurrent(Module):
         dropout: the rate between layers, in the training phase.
         last: give each direction's final h, (N, features), instead of every step's.
         reverse: run a single direction backwards.
+        return_carry: give `(output, carry)`, with the carry after each row's last real step.
+
+    A call takes `carry=` to start from, in place of zeros. One layer in one direction has the carry of its function:
+    `(h, c)` for an LSTM and otherwise `h`, each (N, hidden). Any other stack has a dict of those, by child's name.
+    In a stream it starts the first chunk. Where `cont` is 0, the carry is zero again.
     """
 
     hidden: int
@@ -33,34 +40,50 @@ class _Recurrent(Module):
     last: bool = False
     _: KW_ONLY
     reverse: bool = False
+    return_carry: bool = False
     bias: bool = True
     w_init: Initializer | None = None
     wh_init: Initializer | None = None
     b_init: Initializer | None = None
     engine: str = "auto"
 
-    def forward(self, scope: Scope, x: Array) -> Array:
+    @over_steps
+    def forward(self, scope: Scope, x: Array, *, carry: Any = None) -> Any:
         name = type(self).__name__
         x = _inputs.shaped(name, "x", _inputs.floating(name, x), ("N", "T", "D"))
         _inputs.whole(name, "hidden", self.hidden)
         _inputs.within(name, "dropout", self.dropout, 0, 1)
         if self.bidirectional and self.reverse:
             raise ValueError(f"{name}: reverse is for a single direction, but bidirectional is set")
-        if scope.streaming and (self.bidirectional or self.reverse):
+        steps, is_chunk = scope.steps(x), scope.is_chunk(x)
+        if is_chunk and (self.bidirectional or self.reverse):
             raise ValueError(f"{name}: it cannot stream, because running backwards needs the whole sequence")
-        directions = (False, True) if self.bidirectional else (self.reverse,)
-        for depth in range(_inputs.whole(name, "layers", self.layers)):
+        directions = {"": False, "_reverse": True} if self.bidirectional else {"": self.reverse}
+        depths = range(_inputs.whole(name, "layers", self.layers))
+        carries = self._by_child(carry, [f"l{depth}{suffix}" for depth in depths for suffix in directions])
+        for depth in depths:
             if depth and self.dropout and scope.train:
                 x = functions.dropout(x, self.dropout, scope.key())
-            results = [
-                scope(f"l{depth}" + "_reverse" * index, _Direction(replace(self, reverse=reverse), depth == 0), x)
-                for index, reverse in enumerate(directions)
-            ]
-            x = jnp.concatenate([y for y, _ in results], -1)
-        if not self.last:
-            return x
-        scope.pass_on(None)
-        return jnp.concatenate([h for _, h in results], -1).astype(x.dtype)
+            outputs = []
+            for suffix, reverse in directions.items():
+                child, layer = f"l{depth}{suffix}", _Direction(replace(self, reverse=reverse), depth == 0, is_chunk)
+                y, carries[child] = scope(child, layer, x, steps=steps, carry=carries[child])
+                outputs.append(y)
+            x = jnp.concatenate(outputs, -1)
+        if self.last:
+            finals = list(carries.values())[-len(directions) :]
+            y = jnp.concatenate([jax.tree.leaves(final)[0] for final in finals], -1).astype(x.dtype)
+        else:
+            y = scope.pass_on(x, steps)
+        return (y, carries if len(carries) > 1 else carries["l0"]) if self.return_carry else y
+
+    def _by_child(self, carry: Any, children: list[str]) -> dict[str, Any]:
+        if carry is None or (len(children) == 1 and not isinstance(carry, Mapping)):
+            return dict.fromkeys(children, carry)
+        if not isinstance(carry, Mapping) or set(carry) != set(children):
+            got = f"has {list(carry)}" if isinstance(carry, Mapping) else f"is a {type(carry).__name__}"
+            raise ValueError(f"{type(self).__name__}: carry {got}, but needs to be a dict with {children}")
+        return {child: carry[child] for child in children}
 
     def _cell(self, dtype: Any) -> tuple[Callable[..., Any], int, tuple[str, ...], dict[str, Any]]:
         """The function, its number of gates, the names of its biases, and the dtype of each part of its carry."""
@@ -68,12 +91,13 @@ class _Recurrent(Module):
 
 
 class _Direction(Module):
-    """One layer in one direction. Gives every step's h and the final one."""
+    """One layer in one direction. Gives every step's h and the final carry."""
 
     stack: _Recurrent
     takes_static: bool
+    is_chunk: bool
 
-    def forward(self, scope: Scope, x: Array) -> tuple[Array, Array]:
+    def forward(self, scope: Scope, x: Array, *, steps: Steps | None = None, carry: Any = None) -> tuple[Array, Any]:
         stack, hidden = self.stack, self.stack.hidden
         function, gates, biases, parts = stack._cell(x.dtype)
         default, width = uniform(hidden), gates * hidden
@@ -86,18 +110,29 @@ class _Direction(Module):
             weights[name] = scope.param(name, (width,), stack.b_init or default) if stack.bias else jnp.zeros(width)
         if static is not None:
             weights["ws"] = scope.param("ws", (static.shape[1], width), stack.w_init or default)
-        carry: Any = None
-        if scope.streaming:
-            carry = tuple(scope.carry(name, (len(x), hidden), dtype) for name, dtype in parts.items())
-            carry = carry if len(parts) > 1 else carry[0]
-        lengths, cont = scope.steps(x) or Steps()
+        if self.is_chunk:
+            carry = self._continued(scope, carry, (len(x), hidden), parts)
+        lengths, cont = steps or Steps()
         y, carry = function(
             x, weights, carry, cont=cont, lengths=lengths, static=static, reverse=stack.reverse, engine=stack.engine
         )
-        carry = carry if len(parts) > 1 else (carry,)
-        for name, part in zip(parts, carry):
-            scope.set_carry(name, part)
-        return y, carry[0]
+        if self.is_chunk:
+            for name, part in zip(parts, jax.tree.leaves(carry)):
+                scope.set_carry(name, part)
+        return y, carry
+
+    def _continued(self, scope: Scope, first: Any, shape: tuple[int, int], dtypes: dict[str, Any]) -> Any:
+        """The last chunk's carry, or `first` at the start of a stream."""
+        parts = [scope.carry(name, shape, dtype) for name, dtype in dtypes.items()]
+        if first is not None:
+            layer, given = type(self.stack).__name__, first if isinstance(first, tuple | list) else [first]
+            if len(given) != len(parts):
+                raise ValueError(f"{layer}: carry has {len(given)} arrays, but needs {' and '.join(dtypes)}")
+            started = scope.carry("started", (shape[0], 1), bool)
+            scope.set_carry("started", jnp.ones_like(started))
+            given = [_inputs.shaped(layer, f"the carry's {name}", part, shape) for name, part in zip(dtypes, given)]
+            parts = [jnp.where(started, part, start.astype(part.dtype)) for part, start in zip(parts, given)]
+        return tuple(parts) if len(parts) > 1 else parts[0]
 
 
 class LSTM(_Recurrent):

@@ -10,9 +10,10 @@ from jax import Array
 from .. import layers
 from ..core.module import Module
 from ..core.scope import Scope
-from ..core.sides import Steps
+from ..core.sealing import over_steps
 from ..layers import _inputs, _sampling, resizing
 from ..layers._window import Sizes
+from ..sequences.steps import Steps, bounds, resampled_cont, take_steps
 from . import _time
 
 
@@ -29,6 +30,7 @@ class Resize(Module):
     fill: float = 0
     engine: str = "auto"
 
+    @over_steps
     def forward(self, scope: Scope, x: Array) -> Array:
         mode = resizing.checked_mode(x, self.method, self.sampling, self.antialias, self.border)
         sizes, factors = resizing.checked_sizes(x, self.size, self.factor)
@@ -38,13 +40,12 @@ class Resize(Module):
             return layers.resize(x, self.size, factor=self.factor, **options)
         if steps.cont is not None and (factors[0] is None or factors[0].denominator != 1):
             raise ValueError("Resize: it cannot take cont, because only a whole-number factor keeps the boundaries")
-        y, steps = self._resize_time(steps.clear(x), steps, mode, sizes[0], factors[0])
+        y, steps = self._resize_time(x, steps, mode, sizes[0], factors[0])
         if factors[0] is None:
             y = layers.resize(y, sizes, **options)
         else:
             y = layers.resize(y, factor=(1, *factors[1:]), **options)  # type: ignore[arg-type]
-        scope.pass_on(y, steps)
-        return steps.clear(resizing.restore_dtype(y, x.dtype))
+        return scope.pass_on(resizing.restore_dtype(y, x.dtype), steps)
 
     def _resize_time(
         self, x: Array, steps: Steps, mode: _sampling.Mode, size: int, factor: Fraction | None
@@ -60,16 +61,14 @@ class Resize(Module):
 
         output = np.arange(size)
         anchors = np.minimum(output // (factor.numerator if factor and steps.cont is not None else size), length - 1)
-        start, end = (bound[:, anchors, None] for bound in _time.bounds(steps, batch, length))
+        start, end = (bound[:, anchors, None] for bound in bounds(steps, batch, length))
         n = jnp.maximum(end - start, 1)
         m = jnp.maximum(resized(n), 1)
         i = jnp.minimum(output[None, :, None] - (0 if steps.cont is None else resized(start)), m - 1)
         every_length = np.arange(1, length + 1)
         taps = _sampling.tap_count(np, mode, every_length, np.maximum(resized(every_length), 1), factor)  # type: ignore[arg-type]
         indices, weights = _sampling.table(jnp, mode, i, n, m, factor, taps)
-        seen = _time.take_steps(x, (start + indices).reshape(batch, size * taps)).reshape(
-            batch, size, taps, *x.shape[2:]
-        )
+        seen = take_steps(x, (start + indices).reshape(batch, size * taps)).reshape(batch, size, taps, *x.shape[2:])
         if mode.method == "nearest":
             y = seen[:, :, 0]
         else:
@@ -77,4 +76,4 @@ class Resize(Module):
             if mode.border == "constant":
                 y = resizing.with_fill(y, _inputs.trailing(1 - weights.sum(-1), y.ndim), self.fill)
         lengths = None if steps.lengths is None else resized(steps.lengths)
-        return y, Steps(lengths, None if steps.cont is None else _time.new_cont(steps.cont, anchors))
+        return y, Steps(lengths, resampled_cont(steps.cont, anchors))

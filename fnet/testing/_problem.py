@@ -1,6 +1,6 @@
 """A function of any arguments, seen as a map from floating arrays to floating arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from ..core.trees import is_number_list
+from ..core.module import Module
+from ..core.trees import Tree, is_number_list
 from ..layers.kernels.linear_map import pick, substitute
 
 CONCRETE_ONLY = (
@@ -76,6 +77,13 @@ def random_like(arrays: Sequence[Any], seed: int) -> list[np.ndarray]:
     random = np.random.default_rng(seed)
     draws = [random.choice([-1, 1], a.shape) * random.integers(64, 192, a.shape) / 128 for a in arrays]
     return [np.asarray(draw, a.dtype) for draw, a in zip(draws, arrays)]
+
+
+def random_weights(model: Module, key: Array, x: Any, sides: Mapping[str, Any]) -> tuple[Tree, Tree]:
+    """Parameters moved off their starting values, at which a wrong use of a one or a zero would not show, and state."""
+    params, state = model.init(key, x, **sides)
+    leaves, structure = jax.tree.flatten(params)
+    return jax.tree.unflatten(structure, [p + noise / 16 for p, noise in zip(leaves, random_like(leaves, 2))]), state
 
 
 def quickly_compiled(f: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ..core.module import Module
-from ._problem import Problem, quickly_compiled, random_like, run_once
+from ._problem import Problem, quickly_compiled, random_like, random_weights, run_once
+from ._sequences import check_chunks, check_padding
 from .closeness import TOLERANCES, assert_close, compare
 from .gradients import check_gradients, compare_gradients
 
@@ -20,14 +21,29 @@ SAMPLED = 256
 
 
 def check_layer(
-    layer: Callable[..., Any] | Module, *args: Any, dtypes: Sequence[DTypeLike] = FLOAT_DTYPES, **options: Any
+    layer: Callable[..., Any] | Module,
+    *args: Any,
+    dtypes: Sequence[DTypeLike] = FLOAT_DTYPES,
+    stream: bool = True,
+    **options: Any,
 ) -> None:
     """Checks a function of `args`, or a module on its one input. `options` go to the function, or to `apply`.
 
     In float64: the gradient, `jit` against no `jit`, `vmap`, forward against reverse mode (unless a `custom_vjp`
     rules that out), second derivatives, and Fortran against C order. Then each of `dtypes` against float64, and
     each device against the first CPU. A module is checked in the training phase unless `train=False`.
+
+    A module whose input is `Padded`, or that is given `lengths`, is first checked in the test phase against each row
+    alone: in its outputs and gradients, with NaN in the padding. If it takes a sequence or keeps a carry, its
+    chunks are checked against the whole, unless it refuses to stream or `stream` is false.
     """
+    if isinstance(layer, Module):
+        sides = {name: value for name, value in options.items() if name not in ("train", "key")}
+        with _checking("a padded batch against its rows alone"):
+            check_padding(layer, *args, sides)  # type: ignore[call-arg]
+        if stream:
+            with _checking("chunks against the whole (stream=False leaves this out)"):
+                check_chunks(layer, *args, sides)  # type: ignore[call-arg]
     f, args = _as_function(layer, args, options)
     problem = Problem(f, args)
     with _checking("the gradient"):
@@ -61,10 +77,8 @@ def _as_function(
     if not isinstance(layer, Module):
         return lambda *args: layer(*args, **options), args
     (x,), options = args, {"train": True, "key": jax.random.key(1), **options}
-    params, state = layer.init(options["key"], x, **{name: value for name, value in options.items() if name != "key"})
-    # Moved off their starting values, at which a wrong use of a one or a zero would not show.
-    leaves, structure = jax.tree.flatten(params)
-    params = jax.tree.unflatten(structure, [p + noise / 16 for p, noise in zip(leaves, random_like(leaves, 2))])
+    sides = {name: value for name, value in options.items() if name != "key"}
+    params, state = random_weights(layer, options["key"], x, sides)
     return lambda x, params: layer.apply(params, state, x, **options)[0], (x, params)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.sides import NAMES as SIDES
+from ..core.module import SIDES
 from ..layers import _inputs
 
 Batch = dict[str, Any]
@@ -31,7 +31,7 @@ def _as_array(value: Any) -> np.ndarray:
     try:
         return np.asarray(value)
     except ValueError as error:
-        raise ValueError("data has rows of different shapes; pad them to one length and give `lengths`") from error
+        raise ValueError("data has rows of different shapes; pad them with fnet.pad") from error
 
 
 def _as_arrays(batch: Batch) -> tuple[Batch, int]:

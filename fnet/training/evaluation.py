@@ -12,9 +12,11 @@ from ..core import module
 from ..core.module import Module
 from ..core.trees import Tree
 from ..layers import _inputs
+from ..sequences.padded import is_padded, pad
 from .data import Batch, Dataset, is_source, sides_of
 from .placement import Placement
-from .step import Metric, Objective
+from .scoring import Metric
+from .step import Objective
 
 
 def predict(
@@ -27,7 +29,10 @@ def predict(
     compute_dtype: DTypeLike | None = None,
     **sides: Any,
 ) -> Any:
-    """The model's outputs in the test phase, as NumPy arrays. `x` may also be a source, as in `fit`."""
+    """The model's outputs in the test phase, as NumPy arrays. `x` may also be a source, as in `fit`.
+
+    If an input is `Padded`, so are the outputs that are sequences.
+    """
     if is_source(x) and sides:
         raise ValueError(f"predict: a source gives its own side inputs, but got {list(sides)} too")
     dataset, placement = Dataset(x if is_source(x) else {"x": x, **sides}, needs=("x",)), Placement()
@@ -42,7 +47,14 @@ def predict(
         pieces.append(jax.tree.map(lambda leaf: leaf[: len(indices)], outputs))  # noqa: B023
         if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(pieces[-1])):
             _outputs(objective, params, state, dataset.read(indices))  # without jit, a bad id or length raises
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
+    return jax.tree.map(_joined, *pieces, is_leaf=is_padded)
+
+
+def _joined(*batches: Any) -> Any:
+    if not is_padded(batches[0]):
+        return np.concatenate(batches)
+    width = max(batch.values.shape[1] for batch in batches)  # a source may pad each batch on its own
+    return pad([row for batch in batches for row in batch.unpad()], width)
 
 
 def evaluate(
@@ -92,8 +104,7 @@ def _batch_size(name: str, batch_size: int, dataset: Dataset) -> int:
 
 def _outputs(objective: Objective, params: Tree, state: Tree, batch: Batch) -> Any:
     outputs, done = objective.outputs(params, state, batch, train=False, key=None)
-    module.check_used(done)
-    return outputs
+    return module.as_outputs(outputs, done)
 
 
 def _totals(objective: Objective, params: Tree, state: Tree, batch: Batch, carry: Tree | None) -> Any:

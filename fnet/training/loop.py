@@ -19,7 +19,8 @@ from .data import Dataset
 from .plan import Plan
 from .progress import Progress
 from .record import Run
-from .step import Metric, Objective
+from .scoring import Metric
+from .step import Objective
 from .trainer import Trainer
 
 

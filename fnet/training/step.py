@@ -13,12 +13,12 @@ from jax.typing import DTypeLike
 from ..core import module, trees
 from ..core.module import Module
 from ..core.scope import Pass
-from ..core.sides import Steps
 from ..core.trees import Tree
 from ..layers import _inputs
+from ..sequences.inputs import Stepped, values_of
 from .data import Batch, as_batch, sides_of
+from .scoring import Metric, total
 
-Metric = Callable[[Any, Any], Array]
 Totals = dict[str, Array]
 """For each metric, a pair: its weighted sum over a batch, and the sum of the weights."""
 
@@ -69,15 +69,11 @@ class Objective:
 
     def measure(self, params: Tree, state: Tree, batch: Batch, **options: Any) -> tuple[Totals, Pass]:
         outputs, done = self.outputs(params, state, batch, **options)
-        steps = _output_steps(outputs, done)
-        if steps.lengths is not None:
-            done.sides.unused.discard("lengths")
+        if any(isinstance(leaf, Stepped) for leaf in jax.tree.leaves(outputs)):
+            done.unused.discard("lengths")
         module.check_used(done)
-        # Targets that do not count may hold anything, such as -100 or NaN.
-        weight = _weight(batch, steps, jax.tree.leaves(outputs)[0])
-        y = jax.tree.map(lambda target: _where_counted(weight, _inputs.array(target)), batch["y"])
-        outputs = jax.tree.map(lambda leaf: _inputs.widen(leaf) if _inputs.is_float(leaf) else leaf, outputs)
-        return {name: _total(name, metric, outputs, y, weight) for name, metric in self.metrics}, done
+        weights = [_inputs.array(values_of(batch[name])) for name in ("rows", "weight") if name in batch]
+        return {name: total(name, metric, outputs, batch["y"], weights) for name, metric in self.metrics}, done
 
     def cast(self, x: Any) -> Any:
         if self.compute_dtype is None:
@@ -118,9 +114,9 @@ def train_step(
         def mean_loss(params: Tree) -> tuple[Array, Any]:
             totals, done = objective.measure(params, state, batch, train=True, key=key, carry=carry)
             frozen.update(done.frozen)
-            total, weight = totals["loss"]
+            summed, weight = totals["loss"]
             after = trees.nest(done.state), None if carry is None else module.next_carry(done)
-            return total / jnp.where(weight > 0, weight, 1), (after, totals)
+            return summed / jnp.where(weight > 0, weight, 1), (after, totals)
 
         (mean, ((state, carry), totals)), gradients = jax.value_and_grad(mean_loss, has_aux=True)(params)
         updates, opt_state = optimizer.update(gradients, opt_state, params)
@@ -143,52 +139,3 @@ def transformed(batch: Batch, transform: Callable[[Array, Any], Any] | None, key
         raise ValueError("transform needs a key for the step")
     own, left = jax.random.split(key)
     return {**batch, "x": transform(own, batch["x"])}, left
-
-
-def _output_steps(outputs: Any, done: Pass) -> Steps:
-    """The steps of the model's first output, if that is a sequence."""
-    first = jax.tree.leaves(outputs)[0]
-    if done.sides.ended and (first.ndim < 3 or first.shape[1] not in done.sides.by_length):
-        return Steps()
-    return done.sides.of(first, least_rank=2) or Steps()
-
-
-class _Weight(NamedTuple):
-    """The weights that the user gave and the masks that fnet made. Each covers a value's leading axes."""
-
-    required: list[Array]
-    steps: Array | None
-
-
-def _weight(batch: Batch, steps: Steps, output: Array) -> _Weight:
-    required = [_inputs.array(batch[name]) for name in ("rows", "weight") if name in batch]
-    return _Weight(required, None if steps.lengths is None else _inputs.real_steps(steps.lengths, output.shape[1]))
-
-
-def _covering(weight: _Weight, value: Array) -> list[Array]:
-    factors = weight.required if weight.steps is None else [*weight.required, weight.steps]
-    return [_inputs.trailing(factor, value.ndim) for factor in factors if value.shape[: factor.ndim] == factor.shape]
-
-
-def _where_counted(weight: _Weight, value: Array) -> Array:
-    for factor in _covering(weight, value):
-        value = jnp.where(factor != 0, value, jnp.zeros((), value.dtype))
-    return value
-
-
-def _total(name: str, metric: Metric, outputs: Any, y: Any, weight: _Weight) -> Array:
-    values = jnp.asarray(metric(outputs, y))
-    shapes = [leaf.shape for leaf in jax.tree.leaves((outputs, y))]
-    got = f"{name} gave shape {values.shape} for outputs and targets of shapes {shapes}"
-    if values.shape[:1] != shapes[-1][:1]:
-        raise ValueError(f"{got}, but must give one value for each example or step, not their mean")
-    if values.size > max(leaf.size for leaf in jax.tree.leaves((outputs, y))):
-        raise ValueError(f"{got}, so it broadcast one against the other; give them the same shape")
-    for factor in weight.required:
-        if values.shape[: factor.ndim] != factor.shape:
-            raise ValueError(f"{got}, whose leading axes do not match the weight's {factor.shape}")
-    values = _inputs.widen(values)
-    weights = jnp.ones_like(values)
-    for factor in _covering(weight, values):
-        weights *= factor.astype(values.dtype)
-    return jnp.stack([(_where_counted(weight, values) * weights).sum(), weights.sum()])

@@ -24,6 +24,7 @@ from ..modules.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from ..modules.pooling import AvgPool, MaxPool
 from ..modules.recurrent import GRU, LSTM, RNN
 from ..modules.resizing import Resize
+from ..sequences.inputs import values_of
 
 IMAGE, UNKNOWN, UNFLATTENED = "channels first in PyTorch", "unknown", "features reshaped into an image"
 
@@ -31,6 +32,10 @@ CHANNELS_FIRST = (Conv, ConvTranspose, MaxPool, AvgPool, Resize, BatchNorm, Grou
 PER_FEATURE = (BatchNorm, LayerNorm, RMSNorm, PReLU, Scale)
 RECURRENT = (LSTM, GRU, RNN)
 KNOWN = (*CHANNELS_FIRST, *PER_FEATURE, *RECURRENT, Dense, MultiHeadAttention)
+
+READ_X, READ_CONTEXT = [("w",), ("l0", "wx"), ("l0_reverse", "wx"), ("q_proj", "w")], [("k_proj", "w"), ("v_proj", "w")]
+READ_BOTH = ("in_proj", "w")
+READ_ROWS = (*READ_X, *READ_CONTEXT, READ_BOTH)
 
 INSIDE, MARK = "fnet_inside_layer", "fnet_layer_"
 ADVICE = "in forward, transpose between our layout and PyTorch's, so that the reshape itself is the same as there"
@@ -47,34 +52,34 @@ def row_orders(
     layers: list[tuple[trees.Path, Layer]] = []
     inside = False
 
-    def observe(scope: Scope, layer: Layer, x: Any) -> Any:
+    def observe(scope: Scope, layer: Layer, x: Any, **keywords: Any) -> Any:
         nonlocal inside
         layer = unwrapped(layer)
         if inside or not isinstance(layer, KNOWN):
-            return scope.inline(layer, x)
+            return scope.inline(layer, x, **keywords)
         inside = True
         with jax.named_scope(INSIDE):
-            y = scope.inline(layer, x)
+            y = scope.inline(layer, x, **keywords)
         inside = False
         layers.append((scope.path, layer))
 
-        def mark(x: Any, y: Any) -> Any:
-            return y + 0
+        def mark(x: Any, context: Any, y: Any) -> Any:
+            return jax.tree.map(lambda leaf: leaf + 0, y)
 
         mark.__name__ = f"{MARK}{len(layers) - 1}"
-        return jax.jit(mark)(x, y)
+        return jax.jit(mark)(x, x if keywords.get("context") is None else keywords["context"], y)
 
     def run(x: Any) -> Any:
         options: Any = {"train": False, "key": jax.random.key(0), "initializing": True, "observer": observe}
-        return module.run(model, {}, {}, x, sides, **options)[0]
+        return values_of(module.run(model, {}, {}, x, sides, **options)[0])
 
     jaxpr = jax.make_jaxpr(run)(module.as_inputs(x)).jaxpr
     read: dict[trees.Path, Any] = {}
     _follow(jaxpr, [IMAGE if variable.aval.ndim > 3 else None for variable in jaxpr.invars], layers, read)  # type: ignore[attr-defined]
     orders = {}
     for (prefix, layer), path in ((entry, path) for entry in layers for path in paths):
-        layout, name = read[prefix], path[len(prefix) :]
-        reads_rows = name in (("w",), ("l0", "wx"), ("l0_reverse", "wx"), ("in_proj", "w"))
+        name = path[len(prefix) :]
+        layout, reads_rows = _read_by(name, *read[prefix]), name in READ_ROWS
         if not trees.is_under(path, [prefix]) or layout is None or not (reads_rows or isinstance(layer, PER_FEATURE)):
             continue
         if isinstance(layout, np.ndarray) and not isinstance(layer, Conv | ConvTranspose):
@@ -86,8 +91,15 @@ def row_orders(
     return orders
 
 
+def _read_by(name: trees.Path, x: Any, context: Any) -> Any:
+    """The layout that a layer's array reads, given those of its input and its context."""
+    if name == READ_BOTH and not _agree(x, context):
+        return UNKNOWN if any(layout is UNKNOWN or _is_reordered(layout) for layout in (x, context)) else None
+    return context if name in READ_CONTEXT else x
+
+
 def _follow(jaxpr: Any, inputs: list[Any], layers: list[Any], read: dict[trees.Path, Any]) -> list[Any]:
-    """The layouts of a program's outputs. Notes in `read` the layout that reaches each layer."""
+    """The layouts of a program's outputs. Notes in `read` the layouts of each layer's input and context."""
     layouts = dict(zip(jaxpr.invars, inputs))
 
     def layout_of(variable: Any) -> Any:
@@ -99,8 +111,8 @@ def _follow(jaxpr: Any, inputs: list[Any], layers: list[Any], read: dict[trees.P
         given, name = [layout_of(variable) for variable in equation.invars], str(equation.params.get("name"))
         if name.startswith(MARK):
             path, layer = layers[int(name.removeprefix(MARK))]
-            read[path] = given[0] if _agree(read.get(path, given[0]), given[0]) else UNKNOWN
-            results = [_after_layer(layer, given[0], equation.outvars[0].aval.shape)]
+            read[path] = [now if _agree(old, now) else UNKNOWN for old, now in zip(read.get(path, given), given[:2])]
+            results = [_after_layer(layer, given[0], out.aval.shape) for out in equation.outvars]
         elif equation.primitive.name == "jit":
             results = _follow(equation.params["jaxpr"].jaxpr, given, layers, read)
         else:

@@ -13,19 +13,20 @@ from ..core import module, trees
 from ..core.module import Module
 from ..core.scope import Layer, Scope
 from ..core.trees import Tree
-from ..modules.attention import MultiHeadAttention
+from ..modules.attention import MultiHeadAttention, PositionEmbed, Projection
 from ..modules.basic import Dense, Embed, PReLU
 from ..modules.convolution import Conv, ConvTranspose
 from ..modules.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from ..modules.recurrent import GRU, LSTM, RNN
+from ..sequences.inputs import values_of
 from . import file, flattening
 from .native import expected
 
 NORMS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 NAMES: dict[Any, dict[str, str]] = {
-    (Dense, Conv, ConvTranspose): {"w": "weight", "b": "bias"},
+    (Dense, Projection, Conv, ConvTranspose): {"w": "weight", "b": "bias"},
     (BatchNorm, GroupNorm, LayerNorm, RMSNorm): NORMS,
-    Embed: {"table": "weight"},
+    (Embed, PositionEmbed): {"table": "weight"},
     PReLU: {"slope": "weight"},
 }
 RECURRENT_NAMES = {"wx": "weight_ih", "wh": "weight_hh", "b": "bias_ih", "bh": "bias_hh"}
@@ -59,6 +60,8 @@ def load_torch(
     """
     entries = _renamed(_read(source), rename)
     skipped = [tuple(prefix.split(".")) for prefix in ([skip] if isinstance(skip, str) else skip)]
+    # Lengths change neither a weight's shape nor its layout.
+    x, sides = values_of((x, {name: value for name, value in sides.items() if name not in ("lengths", "cont")}))
     needed, owners = expected(model, x, sides), _owners(model, x, sides)
 
     def is_skipped(*names: str) -> bool:
@@ -130,9 +133,9 @@ def _owners(model: Module, x: Any, sides: Mapping[str, Any]) -> dict[trees.Path,
     """The layer at each path."""
     owners = {}
 
-    def observe(scope: Scope, layer: Layer, x: Any) -> Any:
+    def observe(scope: Scope, layer: Layer, x: Any, **keywords: Any) -> Any:
         owners[scope.path] = flattening.unwrapped(layer)
-        return scope.inline(layer, x)
+        return scope.inline(layer, x, **keywords)
 
     jax.eval_shape(
         lambda: module.run(
@@ -154,7 +157,7 @@ def _source(path: trees.Path, rank: int, owners: Mapping[trees.Path, Layer]) -> 
         )
     for kinds, names in NAMES.items():
         if isinstance(owner, kinds):
-            joiner = "_" if isinstance(grandparent, MultiHeadAttention) and parents[-1] == "in_proj" else "."
+            joiner = "_" if isinstance(grandparent, MultiHeadAttention) and parents[-1] != "out_proj" else "."
             full = joiner.join(filter(None, (".".join(parents), names[name])))
             return Source((full,), transposed if name == "w" else tuple(range(rank)))
     return Source((trees.dotted(path),), tuple(range(rank)))  # a user's own array, as it is

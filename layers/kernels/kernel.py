@@ -2,14 +2,37 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from . import sharding
 from .linear_map import Arrays, LinearMap, pick, substitute
+
+
+class Definition(str):
+    """A kernel's `plain(rows, weights)`, left in the jaxpr as a name, for tools that read a model's graph."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __new__(cls, *_: Any) -> "Definition":
+        return super().__new__(cls, "fnet_kernel")
+
+    def __init__(self, plain: Callable[[Any, Any], Any], rows: Any, weights: Any) -> None:
+        inputs, self._structure = jax.tree.flatten((rows, weights))
+        self._plain, self._types = plain, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+        self.shapes = [x.shape for x in inputs]
+
+    def mark(self, outputs: Any) -> Any:
+        """The outputs, through an equation that holds this definition and compiles to nothing."""
+        return checkpoint_name(outputs, self)
+
+    @cached_property
+    def program(self) -> Any:
+        return jax.make_jaxpr(lambda *inputs: self._plain(*jax.tree.unflatten(self._structure, inputs)))(*self._types)
 
 
 @dataclass(frozen=True)
@@ -41,10 +64,13 @@ class Kernel:
         # Tuned paths plan by size, which an empty array or a symbolic export does not give them.
         unplannable = any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes)
         plain = partial(self.plain, options)
-        chosen = plain if engine == "plain" or unplannable else partial(self._tuned, options)
-        return sharding.by_rows(chosen, plain, rows, weights) if self.rowwise else chosen(rows, weights)
+        definition = Definition(plain, rows, weights)
+        chosen = plain if engine == "plain" or unplannable else partial(self._tuned, options, definition)
+        if not self.rowwise:
+            return chosen(rows, weights)
+        return sharding.by_rows(lambda *share: definition.mark(chosen(*share)), plain, rows, weights)
 
-    def _tuned(self, options: Any, rows: Any, weights: Any) -> Any:
+    def _tuned(self, options: Any, definition: Definition, rows: Any, weights: Any) -> Any:
         structure: Any
         inputs, structure = jax.tree.flatten((rows, weights))
         row_count = len(jax.tree.leaves(rows))
@@ -57,7 +83,7 @@ class Kernel:
 
         @jax.custom_jvp
         def run(*inputs: jax.Array) -> Any:
-            return call(self.predict, inputs) if self.predict else call(self.forward, inputs)[0]
+            return definition.mark(call(self.predict, inputs) if self.predict else call(self.forward, inputs)[0])
 
         @partial(run.defjvp, symbolic_zeros=True)
         def rule(inputs: Arrays, tangents: Arrays) -> tuple[Any, Any]:

@@ -71,6 +71,7 @@ FUNCTIONS = {
     "rnn": _recurrent("rnn"),
     "lstm_unit": (lambda x: layers.lstm_unit(x, x[..., :1], x[..., 0] > 0), SEQUENCE),
     "attention": (lambda x: layers.attention(x, 2 - x, x * x, causal=True, cont=x[..., 0, 0] > -1), IMAGE / 2),
+    "rotary": (layers.rotary, IMAGE),
 }
 
 MIXES_ROWS = {"batch_norm", "dropout"}
@@ -96,6 +97,7 @@ MODULES = [
     (fnet.GRU(2, bidirectional=True), SEQUENCE),
     (fnet.RNN(2, layers=2, dropout=0.2), SEQUENCE),
     (fnet.MultiHeadAttention(2), SEQUENCE),
+    (fnet.PositionEmbed(6), SEQUENCE),
     (fnet.Sequential(fnet.Dense(3), layers.tanh), ROWS),
     (fnet.Residual(fnet.Dense(6)), ROWS),
     (fnet.Parallel(fnet.Dense(2), fnet.Dense(2), merge=sum), ROWS),

@@ -205,7 +205,7 @@ def test_layers_that_cannot_stream_say_so(layer):
 @pytest.mark.parametrize(
     ("model", "sides", "message"),
     [
-        (Sequential(lambda x: x[:, ::2], fnet.LSTM(2)), {"lengths": [3]}, "must call scope.pass_on"),
+        (Sequential(lambda x: jnp.sort(x, 1), fnet.LSTM(2)), {"lengths": [3]}, "must call scope.pass_on"),
         (fnet.Flatten(), {"lengths": [3]}, "cannot take lengths"),
         (fnet.GlobalAvgPool(), {"cont": [[0, 1, 0, 1]]}, "cannot take cont"),
         (Resize(factor=0.5), {"cont": [[0, 1, 0, 1]]}, "cannot take cont"),

@@ -1,0 +1,1 @@
+"""Seeing how data flows through a user's `forward`, one JAX operation at a time."""

@@ -1,0 +1,103 @@
+"""The jaxprs inside operations such as `jit`, `scan` and fnet's own kernels."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import wraps
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from ..layers.kernels.kernel import Definition
+
+Result = TypeVar("Result")
+
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+"""The primitives whose results are those of one jaxpr on their operands, and the parameter that holds it."""
+
+
+def opened(program: Any) -> Any:
+    """A jaxpr without its constants. Later versions of JAX make no difference between the two."""
+    return next(core.jaxprs_in_params({"": program}))
+
+
+def as_function(program: Any) -> Callable[..., list[Any]]:
+    return core.jaxpr_as_fun(program if hasattr(program, "consts") else core.ClosedJaxpr(program, ()))
+
+
+def cached(f: Callable[..., Result]) -> Callable[..., Result]:
+    """Remembers `f(program, *args)` for as long as JAX keeps the program."""
+    results: weakref.WeakKeyDictionary[Any, dict[Any, Result]] = weakref.WeakKeyDictionary()
+
+    @wraps(f)
+    def remembering(program: Any, *args: Any) -> Result:
+        known = results.setdefault(program, {})
+        if args not in known:
+            known[args] = f(program, *args)
+        return known[args]
+
+    return remembering
+
+
+def definition(name: str, params: Mapping[str, Any], shapes: Sequence[tuple[int, ...]]) -> Any:
+    """If the operation is one of fnet's kernels, the jaxpr of its plain definition. Otherwise None."""
+    if name in ("custom_jvp_call", "shard_map"):
+        for equation in next(core.jaxprs_in_params(params)).eqns[-1:]:
+            found = equation.params.get("name")
+            if isinstance(found, Definition) and found.shapes == list(shapes):  # under vmap they differ
+                return found.program
+    return None
+
+
+def body(name: str, params: Mapping[str, Any], shapes: Sequence[tuple[int, ...]]) -> Any:
+    """The jaxpr that specifies a call's results, or None for other operations."""
+    return definition(name, params, shapes) or params.get(CALLS.get(name, ""))
+
+
+def has_users_derivative(name: str, params: Mapping[str, Any]) -> bool:
+    """Whether running the body in the call's place could change gradients. JAX's own rules are the true ones."""
+    if not name.startswith("custom_"):
+        return False
+    source = opened(params[CALLS[name]]).debug_info.func_filename or ""
+    return not source.startswith(os.path.dirname(jax.__file__) + os.sep)
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are its carry."""
+    if "ft_in" in params:
+        constants, carry, _ = params["ft_in"].unpack()
+        return len(constants), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def _equations(program: Any) -> Iterator[Any]:
+    """At every depth, leaving out the insides of kernels."""
+    for equation in opened(program).eqns:
+        yield equation
+        shapes = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
+        if definition(equation.primitive.name, equation.params, shapes) is None:
+            for inner in core.jaxprs_in_params(equation.params):
+                yield from _equations(inner)
+
+
+@cached
+def primitive_names(program: Any) -> frozenset[str]:
+    return frozenset(equation.primitive.name for equation in _equations(program))
+
+
+@cached
+def float_literals(program: Any) -> tuple[float, ...]:
+    """The finite floating scalars that are written into a jaxpr."""
+    literals = (v.val for e in _equations(program) for v in e.invars if isinstance(v, core.Literal))
+    floats = (float(value) for value in literals if np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fV")
+    return tuple(value for value in floats if np.isfinite(value))

@@ -1,0 +1,1 @@
+"""Following the time axis through a model, so that a padded row gives what it gives alone."""
