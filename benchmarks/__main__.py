@@ -6,9 +6,9 @@ import jax
 
 import fnet
 
-from . import interfaces, layers, models, recurrent, report
+from . import interfaces, layers, models, recurrent, report, sequences
 
-SUITES = {"models": models, "recurrent": recurrent, "layers": layers, "interfaces": interfaces}
+SUITES = {"models": models, "recurrent": recurrent, "layers": layers, "sequences": sequences, "interfaces": interfaces}
 
 parser = argparse.ArgumentParser(
     prog="python -m benchmarks", description="Times fnet, Flax, Equinox and PyTorch in turn."

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from . import harness
 from .harness import Case, Program
 
-JAX_PEERS = ("flax", "equinox")
+JAX_PEERS = ("flax", "equinox", "optax")
 GPU_ENGINES = ("fused", "cudnn")
 
 

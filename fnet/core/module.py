@@ -140,7 +140,8 @@ def run(
         raise ValueError(f"the model is {model!r}, but needs to be a fnet.Module; wrap a function in fnet.Sequential")
     x, sides = as_inputs(x), _as_sides(model, sides)
     train = None if train is None else _inputs.flag("the model", "train", train)
-    gives_padded, arguments = inputs.has_padded((x, sides)), _with_steps(x, sides, carry is not None)
+    gives_padded = inputs.has_padded((x, sides))
+    arguments = _with_steps(x, sides, carry is not None) if gives_padded or sides or carry is not None else (x, {})
 
     def start(follower: Follower | None) -> tuple[Any, Pass]:
         current = Pass(

@@ -130,26 +130,37 @@ class MultiHeadAttention(Module):
             visible.append(ours[:, None, :, None] == theirs[:, None, None, :])
         return functools.reduce(jnp.logical_and, visible) if visible else None
 
-    def _with_cache(self, scope: Scope, key: Array, value: Array, at: Any, steps: Steps) -> tuple[Array, Array, Array]:
-        """The cached keys and values and then the chunk's, and which of them each step sees.
-
-        A cache holds the sequence in progress, each step at its position.
-        """
-        room, (batch, length) = _inputs.whole(NAME, "max_steps", self.max_steps), key.shape[:2]
+    def _with_cache(self, scope: Scope, key: Array, value: Array, at: Array, steps: Steps) -> list[Array]:
+        """The keys and the values to attend to, and which of them each step sees."""
+        room = _inputs.whole(NAME, "max_steps", self.max_steps)
         _inputs.indices(NAME, "position", at, room, f"max_steps is {room}")
-        start, end = (bound[..., None] for bound in bounds(steps, batch, length, first=-room))
-        index = jnp.arange(length)[None, :, None]
-        cached = (start < 0) & (jnp.arange(room)[None, None] < at[:, :1, None])
-        visible = jnp.concatenate([cached, (index.mT >= start) & (index.mT <= index)], -1) & (index < end)
-        is_in_progress = (index >= start[:, -1:]) & (index < end[:, -1:])
-        slots, joined = jnp.where(is_in_progress[..., 0], at, room), []
-        for name, new in (("keys", key), ("values", value)):
-            cache = scope.carry(name, (batch, room, *new.shape[2:]), new.dtype)
-            scope.set_carry(
-                name, jax.vmap(lambda old, slot, new: old.at[slot].set(new, mode="drop"))(cache, slots, new)
-            )
-            joined.append(jnp.concatenate([cache, new], 1))
-        return *joined, visible[:, None]  # type: ignore[return-value]
+        shape = len(key), self.heads, room, key.shape[-1]
+        caches = {name: scope.carry(name, shape, key.dtype) for name in ("keys", "values")}
+        results, written = _cached(list(caches.values()), [key, value], at, steps)
+        for name, cache in zip(caches, written):
+            scope.set_carry(name, cache)
+        return results
+
+
+@jax.jit
+def _cached(caches: list[Array], chunk: list[Array], at: Array, steps: Steps) -> tuple[list[Array], list[Array]]:
+    """What `_with_cache` gives, and the new caches.
+
+    A cache holds the sequence in progress, each step at its position. It is (N, heads, room, D), as products read it.
+    """
+    (batch, length), room = at.shape, caches[0].shape[2]
+    start, end = (bound[..., None] for bound in bounds(steps, batch, length, first=-room))
+    index, slot = jnp.arange(length)[None, :, None], jnp.arange(room)[None, None]
+    slots = jnp.where((index >= start[:, -1:]) & (index < end[:, -1:]), at[..., None], room)[..., 0]
+    write = jax.vmap(lambda cache, slots, new: cache.at[:, slots].set(new.swapaxes(0, 1), mode="drop"))
+    written = [write(cache, slots, new) for cache, new in zip(caches, chunk)]
+    if steps.cont is None or length == 1:  # the chunk has one sequence, so the caches hold all that it sees
+        seen, visible = [cache.swapaxes(1, 2) for cache in written], slot <= at[..., None]
+    else:
+        seen = [jnp.concatenate([cache.swapaxes(1, 2), new], 1) for cache, new in zip(caches, chunk)]
+        earlier, own = (start < 0) & (slot < at[:, :1, None]), (index.mT >= start) & (index.mT <= index)
+        visible = jnp.concatenate([earlier, own], -1)
+    return [*seen, (visible & (index < end))[:, None]], written
 
 
 class Projection(Module):

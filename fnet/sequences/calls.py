@@ -16,7 +16,7 @@ Forward = Callable[..., Any]
 
 def in_frame(follower: Follower, key: Hashable, name: str, f: Forward, x: Any, keywords: Mapping[str, Any]) -> Any:
     """Runs any layer, following each of its operations."""
-    x, keywords = _handed_on(follower, (x, keywords), (key, "inputs"))
+    x, keywords = _handed_on(follower, x, (key, "input")), _handed_on(follower, keywords, (key, "keywords"))
     follower.frames.append(frame := Frame(key, name))
     try:
         y = f(x, **keywords)
@@ -32,6 +32,8 @@ def in_frame(follower: Follower, key: Hashable, name: str, f: Forward, x: Any, k
 def _map_arrays(f: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, jax.Array):
         return f(tree)
+    if isinstance(tree, dict) and not tree:
+        return tree
     return jax.tree.map(lambda leaf: f(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
 
 
