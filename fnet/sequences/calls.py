@@ -8,6 +8,7 @@ import numpy as np
 
 from . import queries
 from .follower import Follower
+from .steps import Steps
 from .tags import PLAIN, STEPS, STREAMING, Frame, Tag
 
 Forward = Callable[..., Any]
@@ -136,7 +137,10 @@ def transformed(follower: Follower, transform: Callable[..., Any], f: Callable[.
                 results[:] = map(follower.tag_of, jax.tree.leaves(y))
                 return jax.tree.map(follower.bare, y)
 
-        return f(follow), [timeline.steps for timeline in follower.timelines[known:]]
+        result, steps = f(follow), [timeline.steps for timeline in follower.timelines[known:]]
+        for timeline in follower.timelines[known:]:  # their arrays must leave the transformation as its results
+            timeline.steps = Steps()
+        return result, steps
 
     with follower.trace.paused():
         (y, aux), steps = transform(pure)(jax.tree.map(follower.bare, x))

@@ -127,7 +127,9 @@ class Follower:
     def derived(self, parents: Sequence[Timeline], steps: Steps, width: int, rows: int | None = None) -> Timeline:
         inputs = frozenset[int]().union(*(parent.inputs for parent in parents))
         rows = parents[0].rows if rows is None else rows
-        return self.timeline(steps, rows, width, inputs, any(parent.streamed for parent in parents))
+        timeline = self.timeline(steps, rows, width, inputs, any(parent.streamed for parent in parents))
+        timeline.regrouping = parents[0].regrouping if parents else None
+        return timeline
 
     def join(self, a: Timeline, b: Timeline) -> Timeline:
         """The timeline of two sequences that are combined step by step. A step is real where both are."""
@@ -137,7 +139,8 @@ class Follower:
             self.joined.append(a.inputs | b.inputs)
             lengths = _either(jnp.minimum, a.steps.lengths, b.steps.lengths)
             first, second = ({self.origins[i] for i in t.inputs if i in self.origins} for t in (a, b))
-            must_agree = first and second and not first & second and all(t.steps.lengths is not None for t in (a, b))
+            are_strangers = (first and second and not first & second) or a.regrouping != b.regrouping
+            must_agree = are_strangers and all(t.steps.lengths is not None for t in (a, b))
             if must_agree:
                 lengths = _agreeing(a.lengths, b.lengths)
             steps = Steps(lengths, _either(jnp.logical_and, a.steps.cont, b.steps.cont))
@@ -188,6 +191,8 @@ class Follower:
             operation = rules.with_padded_weights(self, operation, passing[0])
         if program is not None and not common.by_hand:
             common = self.unless_constant(common, "literals", programs.float_literals(program))
+        if common.unsure and not common.by_hand and not any(tag.axes for tag in tags):
+            common = self.unless_constant(common, "extent", rules.mixed_sizes(operation, tags, program))
         keeps_zeros = operation.name in KEEP_ZEROS
         results = operation.run(*map(self.bare if keeps_zeros else self.cleared, operation.operands))
         return self._results(operation, results, common._replace(zeroed=keeps_zeros and tags[0].zeroed), passing)
@@ -298,11 +303,11 @@ def _either(combine: Callable[..., Any], a: Any, b: Any) -> Any:
 
 
 def _agreeing(a: jax.Array, b: jax.Array) -> jax.Array:
-    """The lengths of two inputs that are combined step by step. Where traced ones differ, they are out of range."""
+    """The lengths of two unrelated sequences that are combined step by step. Where traced ones differ, they are out of range."""
     first, second = _inputs.concrete(a), _inputs.concrete(b)
     if first is not None and second is not None and (rows := np.flatnonzero(first != second)).size:
         raise ValueError(
-            f"two inputs are combined step by step, but in row {rows[0]} they have {first[rows[0]]} and "
+            f"two sequences are combined step by step, but in row {rows[0]} they have {first[rows[0]]} and "
             f"{second[rows[0]]} steps"
         )
     return jnp.where(a == b, a, -1)

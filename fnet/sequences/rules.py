@@ -338,10 +338,26 @@ def _regroup_rows(follower: "Follower", operation: Operation, stuck: list[Stuck]
         [TimeAxis(follower.derived(timelines, Steps(*steps), width, len(y)), first.time, Place(0, 1, len(y)))]
         for y, *steps in zip(values, lengths, cont)
     ]
+    for (axis,) in found:
+        axis.timeline.regrouping = axis.timeline.site
     return Outcome(values, found, is_local=True)
 
 
-# Weights
+# Operands without steps
+
+
+def mixed_sizes(operation: Operation, tags: Sequence[Tag], program: Any) -> list[int]:
+    """The sizes of the axes that are summed or turned round, among those that may have been sized from a width."""
+    names = {operation.name} if program is None else programs.primitive_names(program)
+    if names.isdisjoint((*axes.REDUCTIONS, "dot_general", "rev", "sort")):
+        return []
+    where = functools.partial(axes.destinations, operation.name, operation.params, operation.shapes)
+    return [
+        size
+        for operand, shape in enumerate(operation.shapes)
+        for axis, size in enumerate(shape)
+        if tags[operand].unsure and where(operand, Place(axis, 1, size)) is None
+    ]
 
 
 def is_weight(operand: Any, tag: Tag) -> bool:

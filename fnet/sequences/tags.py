@@ -26,6 +26,7 @@ class Timeline:
         inputs: the indices of the inputs whose time axis it comes from.
         streamed: whether it is one chunk of a longer axis.
         site: names it alike in every run of the model.
+        regrouping: the site at which its rows were last cut out of a batch or joined, if they were.
     """
 
     steps: Steps
@@ -34,6 +35,7 @@ class Timeline:
     inputs: frozenset[int]
     streamed: bool
     site: Hashable
+    regrouping: Hashable = None
 
     @property
     def is_in_pieces(self) -> bool:

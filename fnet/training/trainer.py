@@ -142,7 +142,8 @@ class Trainer:
             if not np.isfinite(totals).all():
                 self._raise_for_bad_values(indices)
                 if not np.isfinite(totals[0]).all():
-                    raise FloatingPointError(f"the loss is {totals[0, 0]} at step {number}")
+                    hint = "; for CTC, a row has too few steps for its labels" if totals[0, 0] == np.inf else ""
+                    raise FloatingPointError(f"the loss is {totals[0, 0]} at step {number}{hint}")
             sums = self.record.sums = (totals if self.record.sums is None else totals + self.record.sums).tolist()
             self.on_step(sums[0][0] / (sums[0][1] or 1))
 

@@ -160,6 +160,9 @@ REFUSED = {
     "relative positions": lambda x: x + jnp.linspace(0, 1, x.shape[1])[None, :, None],
     "relative positions from NumPy": lambda x: x + np.linspace(0, 1, x.shape[1], dtype="f")[None, :, None],
     "a mean of some features": lambda x: x.mean((1, 2), where=np.arange(4)[None, None] > 0)[:, None],
+    "divided by a count of ones": lambda x: x.sum(1) / jnp.ones_like(x).sum(1),
+    "weights that sum to one": lambda x: x * jax.nn.softmax(jnp.arange(x.shape[1]) / 2)[None, :, None],
+    "positions from the end": lambda x: x + jnp.arange(x.shape[1])[None, ::-1, None],
     "a loop in Python": with_loop,
     "across rows": lambda x: x - x.mean(0, keepdims=True),
     "rows in another order": lambda x: x[::-1],
@@ -183,6 +186,11 @@ def test_what_cannot_be_followed_is_refused(name):
 def test_a_layer_along_time_needs_it_on_axis_1(change):
     with pytest.raises(ValueError, match=r"in layer '1'.*needs to be \(N, T, ...\)"):
         weights_for(Sequential(change, Conv(2, 3)), X, lengths=LENGTHS)
+
+
+def test_rows_of_different_lengths_are_not_cut_to_the_shortest():
+    with pytest.raises(ValueError, match="in row 0 they have 4 and 3 steps"):
+        Sequential(lambda x: x[:2] - x[2:]).apply({}, {}, X, lengths=LENGTHS)
 
 
 def test_what_is_not_used_is_not_refused():
