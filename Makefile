@@ -10,7 +10,7 @@ test: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest -n 2 $(ARGS)
 
 test-slow: $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest -m slow $(ARGS)
+	$(VENV)/bin/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
