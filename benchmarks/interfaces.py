@@ -113,18 +113,38 @@ def loops(entry: zoo.Entry, steps: int, stop: threading.Event) -> Iterator[Progr
     batch, params, state = models.example(entry, entry.shapes[0])
     yield models.through_fit(entry, batch, params, state, steps, stop)
     data = jax.tree.map(lambda array: np.concatenate([array] * steps), batch)
+
+    def batches() -> Iterator[Any]:
+        for rows in np.split(np.random.permutation(len(data["x"])), steps):
+            yield {name: array[rows] for name, array in data.items()}
+
+    yield own_loop(entry, params, state, steps, batches)
+
+
+def from_examples(entry: zoo.Entry, steps: int, stop: threading.Event) -> Iterator[Program]:
+    """An epoch of `fit` on a PyTorch `Dataset`, and of the jitted loop that a `DataLoader` feeds from it."""
+    import torch
+
+    batch, params, state = models.example(entry, entry.shapes[0])
+    dataset = torch.utils.data.TensorDataset(*(torch.tensor(np.concatenate([batch[name]] * steps)) for name in "xy"))
+    yield models.through_fit(entry, batch, params, state, steps, stop, dataset)
+    loader = torch.utils.data.DataLoader(dataset, len(batch["x"]), shuffle=True)
+    yield own_loop(entry, params, state, steps, lambda: ((x.numpy(), y.numpy()) for x, y in loader))
+
+
+def own_loop(entry: zoo.Entry, params: Any, state: Any, steps: int, batches: Any) -> Program:
     train_step = fnet.train_step(entry.model, loss=fnet.losses.cross_entropy, optimizer=models.OPTIMIZER)
     step = jax.jit(lambda carried, batch: train_step(*carried, batch)[:3], donate_argnums=0)
     carried = jax.tree.map(jax.numpy.copy, (params, state, models.OPTIMIZER.init(params)))
 
     def epoch() -> Any:
         nonlocal carried
-        for rows in np.split(np.random.permutation(len(data["x"])), steps):
-            carried = step(carried, {name: array[rows] for name, array in data.items()})
+        for batch in batches():
+            carried = step(carried, batch)
         return carried
 
     epoch()
-    yield Program("own loop", epoch, [], steps=steps)
+    return Program("own loop", epoch, [], steps=steps)
 
 
 def imports() -> Iterator[Program]:
@@ -149,5 +169,9 @@ def cases(options: Namespace) -> Iterator[Case]:
         stop = threading.Event()
         yield Case(f"fit, {entry.name}", partial(loops, entry, 100, stop))
         stop.set()
+        if harness.HAS_TORCH and not entry.side:
+            stop = threading.Event()
+            yield Case(f"fit from a Dataset, {entry.name}", partial(from_examples, entry, 100, stop))
+            stop.set()
     yield Case("exhaustive gradient check", gradient_check)
     yield Case("import", imports)

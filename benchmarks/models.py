@@ -72,7 +72,9 @@ def own_jit(entry: zoo.Entry, batch: Any, params: Any, state: Any) -> Iterator[P
         yield stepping("fnet", *placed)
 
 
-def through_fit(entry: zoo.Entry, batch: Any, params: Any, state: Any, steps: int, stop: threading.Event) -> Program:
+def through_fit(
+    entry: zoo.Entry, batch: Any, params: Any, state: Any, steps: int, stop: threading.Event, data: Any = None
+) -> Program:
     """Each call lets `fit`, which waits in a thread, run one more epoch."""
     go: queue.Queue[None] = queue.Queue()
     done: queue.Queue[None] = queue.Queue()
@@ -86,7 +88,7 @@ def through_fit(entry: zoo.Entry, batch: Any, params: Any, state: Any, steps: in
                 continue
         return True
 
-    data = jax.tree.map(lambda array: np.concatenate([array] * steps), batch)
+    data = data or jax.tree.map(lambda array: np.concatenate([array] * steps), batch)
     options: Any = {"params": params, "state": state, "batch_size": len(batch["x"]), "epochs": 10**6, "callback": pause}
     run = partial(
         fnet.fit, entry.model, data, loss=fnet.losses.cross_entropy, optimizer=OPTIMIZER, progress=False, **options

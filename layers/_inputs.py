@@ -20,7 +20,27 @@ def array(x: Any) -> Array:
     if isinstance(x, list | tuple) and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         return jnp.asarray(x)
     # A view, because once JAX has traced an int64 array under `enable_x64`, that very object breaks `jit` outside it.
-    return jnp.asarray(narrowed(np.asarray(x)).view())
+    return jnp.asarray(narrowed(on_host(x)).view())
+
+
+def on_host(x: Any) -> np.ndarray:
+    """`x` as a NumPy array. Refuses values that are marked as missing, which `np.asarray` would keep or box."""
+    parts = x if isinstance(x, list | tuple) else (x,)
+    if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
+        raise ValueError("got a masked array with hidden values; fill them with .filled(), or drop those rows")
+    if hasattr(x, "isna") and hasattr(x, "dtypes"):  # pandas
+        named = x.items() if x.ndim == 2 else [(getattr(x, "name", None), x)]
+        return np.stack([_of_column(*each) for each in named], 1) if x.ndim == 2 else _of_column(*next(iter(named)))
+    return np.asarray(x)
+
+
+def _of_column(name: Any, column: Any) -> np.ndarray:
+    if not isinstance(column.dtype, np.dtype) and column.isna().any():
+        raise ValueError(f"column {name!r} has missing values; fill them, or drop those rows")
+    values = np.asarray(column)
+    if values.dtype.kind in "UMm" or (values.dtype == object and any(isinstance(value, str) for value in values[:1])):
+        raise ValueError(f"column {name!r} is {column.dtype}, but needs numbers")
+    return values
 
 
 def narrowed(x: np.ndarray) -> np.ndarray:

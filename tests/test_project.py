@@ -30,6 +30,7 @@ LEVELS = {
     "core": 3,
     "decoding": 3,
     "losses": 3,
+    "data": 4,
     "modules": 4,
     "models": 5,
     "weights": 5,

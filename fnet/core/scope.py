@@ -48,8 +48,6 @@ class Pass:
     """The side inputs that nothing has read."""
     initializing: bool = False
     carry: dict[Path, Any] | None = None
-    rows: Array | None = None
-    """(N,), false for the rows with which `fit` fills up a short batch."""
     observer: Callable[..., Any] | None = None
     """Stands in for `scope.inline(layer, x, **keywords)` at the model and at each child, for tools that look inside."""
     new_carry: dict[Path, Any] = field(default_factory=dict)
@@ -203,11 +201,7 @@ class Scope:
 
     def mask(self, x: Array) -> Array | None:
         """Which positions of `x` count in a batch's statistics: shaped like `x` without its last axis, or None."""
-        mask, rows = queries.mask(self._pass.follower, x) if self._pass.follower else None, self._pass.rows
-        if rows is None or x.ndim < 2 or len(x) % len(rows):
-            return mask
-        rows = jnp.broadcast_to(_inputs.trailing(jnp.repeat(rows, len(x) // len(rows)), x.ndim - 1), x.shape[:-1])
-        return rows if mask is None else mask & rows
+        return queries.mask(self._pass.follower, x) if self._pass.follower else None
 
     def positions(self, x: Array) -> Array:
         """Each step's index in its own sequence, (N, T): on from the last chunk, and from 0 where `cont` is 0.
@@ -342,3 +336,15 @@ def check_layer(what: str, layer: Layer) -> None:
         raise ValueError(f"{what} is the class {layer.__name__}, but needs an instance: write {layer.__name__}(...)")
     if not (hasattr(layer, "forward") or callable(layer)):
         raise ValueError(f"{what} is {layer!r}, but needs to be a module or a function of one input")
+    if (library := _library_of(type(layer))) is not None:  # type: ignore[arg-type]
+        raise ValueError(
+            f"{what} is a {type(layer).__name__} of {library}, whose weights fnet would never train; use a "
+            "fnet.Module, or to keep it fixed, call it from a function"
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of(kind: type) -> str | None:
+    """The other library whose modules are of this class, if there is one."""
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__ if base.__name__ in ("Module", "Layer")}
+    return min(packages & {"equinox", "flax", "haiku", "keras", "torch"}, default=None)

@@ -80,24 +80,24 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
-def _equations(program: Any) -> Iterator[Any]:
+def equations(program: Any) -> Iterator[Any]:
     """At every depth, leaving out the insides of kernels."""
     for equation in opened(program).eqns:
         yield equation
         shapes = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
         if definition(equation.primitive.name, equation.params, shapes) is None:
             for inner in core.jaxprs_in_params(equation.params):
-                yield from _equations(inner)
+                yield from equations(inner)
 
 
 @cached
 def primitive_names(program: Any) -> frozenset[str]:
-    return frozenset(equation.primitive.name for equation in _equations(program))
+    return frozenset(equation.primitive.name for equation in equations(program))
 
 
 @cached
 def float_literals(program: Any) -> tuple[float, ...]:
     """The finite floating scalars that are written into a jaxpr."""
-    literals = (v.val for e in _equations(program) for v in e.invars if isinstance(v, core.Literal))
+    literals = (v.val for e in equations(program) for v in e.invars if isinstance(v, core.Literal))
     floats = (float(value) for value in literals if np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fV")
     return tuple(value for value in floats if np.isfinite(value))

@@ -303,7 +303,7 @@ def _either(combine: Callable[..., Any], a: Any, b: Any) -> Any:
 
 
 def _agreeing(a: jax.Array, b: jax.Array) -> jax.Array:
-    """The lengths of two unrelated sequences that are combined step by step. Where traced ones differ, they are out of range."""
+    """The common lengths of two unrelated sequences. Where traced ones differ, they are out of range."""
     first, second = _inputs.concrete(a), _inputs.concrete(b)
     if first is not None and second is not None and (rows := np.flatnonzero(first != second)).size:
         raise ValueError(

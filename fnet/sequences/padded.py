@@ -94,7 +94,7 @@ def pad(sequences: Iterable[Any], width: int | None = None) -> Padded:
     >>> batch.values.tolist(), batch.lengths.tolist()
     ([[1, 2, 3], [4, 0, 0]], [3, 1])
     """
-    rows = [np.asarray(row) for row in sequences]
+    rows = [_inputs.on_host(row) for row in sequences]
     if not rows or any(row.ndim == 0 for row in rows):
         raise ValueError("pad: it needs a list of one or more sequences, each of shape (length, ...)")
     typed = [row for row in rows if row.shape != (0,)] or rows  # an empty list has neither a dtype nor features

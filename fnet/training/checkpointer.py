@@ -43,6 +43,11 @@ class Checkpointer:
                 self._lock.acquire()
             except Timeout:
                 raise RuntimeError(f"{self.directory} is locked: another run is using it") from None
+            except (OSError, NotImplementedError) as error:
+                if isinstance(error, OSError) and error.errno not in file.UNSUPPORTED:
+                    raise
+                message = f"{self.directory} cannot be locked ({error}), so nothing keeps a second run out of it"
+                warnings.warn(message, stacklevel=2)
             for leftover in self.directory.glob(f".step-*{file.PARTIAL_SUFFIX}"):
                 leftover.unlink()
 
@@ -57,7 +62,7 @@ class Checkpointer:
             raise ValueError(f"{self.directory} already holds step {saved[-1][0]}, which is later than {step}")
         arrays, outline = pytrees.encode(tree)
         description = {"kind": "checkpoint", "step": step, "outline": outline, "notes": notes}
-        file.write(self.directory / f"step-{step:09d}.safetensors", arrays, description)
+        file.write(self.directory / f"step-{step:09d}.safetensors", arrays, description, file.VERSION)
         for _, path in self._saved()[: -self._keep]:
             path.unlink()
 

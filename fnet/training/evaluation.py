@@ -1,20 +1,26 @@
 """Predictions and metrics over a whole data set."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from .. import data as reading
 from ..core import module
 from ..core.module import Module
 from ..core.trees import Tree
+from ..data import Data
+from ..data.batches import Batch, is_container, row_count, sides_of, take
+from ..data.indexed import Batching
 from ..layers import _inputs
-from ..sequences.padded import is_padded, pad
-from .data import Batch, Dataset, is_source, sides_of
-from .placement import Placement
+from ..sequences.inputs import to_padded
+from ..sequences.padded import Padded, is_padded
+from . import scoring, workers
+from .placement import KEPT_PROGRAMS, Placement, shape_of
+from .record import Sums, added, means_of, stacked
 from .scoring import Metric
 from .step import Objective
 
@@ -29,32 +35,43 @@ def predict(
     compute_dtype: DTypeLike | None = None,
     **sides: Any,
 ) -> Any:
-    """The model's outputs in the test phase, as NumPy arrays. `x` may also be a source, as in `fit`.
+    """The model's outputs in the test phase, as NumPy arrays. `x` may also be a dataset or batches, as in `fit`.
 
-    If an input is `Padded`, so are the outputs that are sequences.
+    If an input is `Padded`, or a list of sequences of different lengths, the outputs that are sequences are `Padded`.
     """
-    if is_source(x) and sides:
+    if not is_container(x) and sides:
         raise ValueError(f"predict: a source gives its own side inputs, but got {list(sides)} too")
-    dataset, placement = Dataset(x if is_source(x) else {"x": x, **sides}, needs=("x",)), Placement()
-    objective, size = Objective(model, (), compute_dtype), _batch_size("predict", batch_size, dataset)
+    data, placement = reading.opened({"x": x, **sides} if is_container(x) else x), Placement()
+    objective = Objective(model, (), compute_dtype)
+    batching = Batching(size=_inputs.whole("predict", "batch_size", batch_size), stateful=True)  # every row stays
     weights, pieces = placement.put((params, state), placement.copied), []
-    for indices, batch in placement.batches(dataset, np.arange(dataset.size), size):
-        outputs = placement.fetch(_compiled(_outputs, objective)(*weights, batch))
-        if any(leaf.shape[:1] != (placement.padded(size),) for leaf in jax.tree.leaves(outputs)):
-            raise ValueError(
-                f"predict: the outputs have shapes {jax.tree.map(np.shape, outputs)}, but need the batch first"
-            )
-        pieces.append(jax.tree.map(lambda leaf: leaf[: len(indices)], outputs))  # noqa: B023
-        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(pieces[-1])):
-            _outputs(objective, params, state, dataset.read(indices))  # without jit, a bad id or length raises
-    return jax.tree.map(_joined, *pieces, is_leaf=is_padded)
+    with workers.together():
+        for loaded in data.batches(batching, placement.share):
+            run = _compiled(_outputs, objective, *shape_of(loaded))
+            pieces.append(outputs := placement.fetch(run(placement.spread(loaded), *weights)))
+            if any(leaf.shape[:1] != (loaded.rows,) for leaf in jax.tree.leaves(outputs)):
+                shapes = jax.tree.map(np.shape, outputs)
+                raise ValueError(f"predict: the outputs have shapes {shapes}, but need the batch first")
+            if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(outputs)):
+                _outputs(objective, loaded.whole(), params, state)  # without jit, a bad id or length raises
+    return _joined(pieces)
 
 
-def _joined(*batches: Any) -> Any:
-    if not is_padded(batches[0]):
-        return np.concatenate(batches)
-    width = max(batch.values.shape[1] for batch in batches)  # a source may pad each batch on its own
-    return pad([row for batch in batches for row in batch.unpad()], width)
+def _joined(pieces: list[Any]) -> Any:
+    """The batches' trees as one. Sequences of different widths become a `Padded`."""
+
+    def join(*parts: Any) -> Any:
+        if not any(map(is_padded, parts)) and len({part.shape[1:] for part in parts}) == 1:
+            return np.concatenate(parts)
+        parts = tuple(p if is_padded(p) else Padded(p, np.full(len(p), p.shape[1], np.int32)) for p in parts)
+        width = max(part.values.shape[1] for part in parts)
+        values = [
+            np.pad(v, [(0, 0), (0, width - v.shape[1])] + [(0, 0)] * (v.ndim - 2)) for v in (p.values for p in parts)
+        ]
+        return Padded(np.concatenate(values), np.concatenate([part.lengths for part in parts]))
+
+    structure = jax.tree.structure(pieces[0], is_leaf=is_padded)
+    return jax.tree.unflatten(structure, map(join, *(jax.tree.leaves(piece, is_leaf=is_padded) for piece in pieces)))
 
 
 def evaluate(
@@ -65,53 +82,70 @@ def evaluate(
     *,
     metrics: Mapping[str, Metric] | None = None,
     loss: Metric | None = None,
+    host_metrics: Mapping[str, Metric] | None = None,
     batch_size: int = 256,
     compute_dtype: DTypeLike | None = None,
     stateful: bool = False,
 ) -> dict[str, float]:
     """The weighted mean of each metric over `data`, in the test phase. The options are as in `fit`."""
-    objective = Objective.of(model, loss, metrics, compute_dtype)
+    objective = Objective.of(model, loss, metrics, compute_dtype, host_metrics)
     if not objective.metrics:
         raise ValueError("evaluate: it needs metrics=, such as {'accuracy': fnet.losses.accuracy}, or loss=")
-    dataset, placement = Dataset(data), Placement()
+    size, opened, placement = _inputs.whole("evaluate", "batch_size", batch_size), reading.opened(data), Placement()
     params, state = placement.put((params, state), placement.copied)
-    return means(objective, placement, params, state, dataset, _batch_size("evaluate", batch_size, dataset), stateful)
+    with workers.together():
+        return means(objective, placement, params, state, opened, size, stateful)
 
 
 def means(
-    objective: Objective, placement: Placement, params: Tree, state: Tree, dataset: Dataset, size: int, stateful: bool
+    objective: Objective, placement: Placement, params: Tree, state: Tree, data: Data, size: int, stateful: bool
 ) -> dict[str, float]:
     """`evaluate`, for weights that are on the devices."""
-    sums, carry = np.zeros((len(objective.metrics), 2)), None
-    for indices, batch in placement.batches(dataset, np.arange(dataset.size), size):
+    sums: Sums = {}
+    carry, seen = None, []
+    for loaded in data.batches(Batching(size=size, stateful=stateful, closes_gaps=not stateful), placement.share):
+        if not loaded.rows:
+            continue
         if stateful and carry is None:
-            carry = placement.put(zero_carry(objective, dataset, placement.padded(size)), placement.by_rows)
-        totals, carry = _compiled(_totals, objective)(params, state, batch, carry)
-        sums += (totals := placement.fetch(totals))
-        if not np.isfinite(totals).all():  # without jit, a bad label, id or length raises
-            _totals(objective, placement.fetch(params), placement.fetch(state), dataset.read(indices), None)
-    return objective.means(sums)
+            carry = placement.put(zero_carry(objective, data, loaded.rows), placement.for_rows(loaded.rows))
+        run = _compiled(_totals, objective, *shape_of(loaded))
+        totals, for_host, carry = run(placement.spread(loaded), params, state, carry)
+        totals, for_host = placement.fetch((totals, for_host))
+        sums = added(sums, totals)
+        seen += [for_host] if for_host else []
+        if not all(np.isfinite(part).all() for part in totals.values()):  # without jit, a bad label or id raises
+            objective.measure(placement.fetch(params), placement.fetch(state), loaded.whole(), train=False, key=None)
+    if not sums and not seen:
+        raise ValueError("nothing in the data counts: it is empty, or every weight is 0")
+    scores, whole = means_of(sums), _joined(seen) if seen else None
+    return {
+        name: scores[name] if name in scores else scoring.on_host(name, metric, *whole)  # type: ignore[misc]
+        for name, metric in objective.metrics
+    }
 
 
-def zero_carry(objective: Objective, dataset: Dataset, rows: int) -> Tree:
-    example = jax.tree.map(lambda leaf: leaf.repeat(rows, 0), dataset.read(np.arange(1)))
+def zero_carry(objective: Objective, data: Data, rows: int) -> Tree:
+    example = take(data.example, np.zeros(rows, int))
     return objective.model.zero_carry(objective.cast(example["x"]), **sides_of(example))
 
 
-def _batch_size(name: str, batch_size: int, dataset: Dataset) -> int:
-    return min(_inputs.whole(name, "batch_size", batch_size), dataset.size)
+def for_batch(carry: Tree | None, batch: Batch) -> Tree | None:
+    """A short last batch continues the first rows."""
+    return carry and take(carry, slice(row_count(batch)))
 
 
-def _outputs(objective: Objective, params: Tree, state: Tree, batch: Batch) -> Any:
-    outputs, done = objective.outputs(params, state, batch, train=False, key=None)
-    return module.as_outputs(outputs, done)
+def _outputs(objective: Objective, batch: Batch, params: Tree, state: Tree) -> Any:
+    return module.as_outputs(*objective.outputs(params, state, batch, train=False, key=None))
 
 
-def _totals(objective: Objective, params: Tree, state: Tree, batch: Batch, carry: Tree | None) -> Any:
-    totals, done = objective.measure(params, state, batch, train=False, key=None, carry=carry)
-    return objective.stacked(totals), None if carry is None else module.next_carry(done)
+def _totals(objective: Objective, batch: Batch, params: Tree, state: Tree, carry: Tree | None) -> Any:
+    carry = for_batch(carry, batch)
+    totals, outputs, done = objective.measure(params, state, batch, train=False, key=None, carry=carry)
+    outputs = jax.tree.map(lambda leaf: _inputs.widen(leaf) if _inputs.is_float(leaf) else leaf, to_padded(outputs))
+    for_host = (outputs, batch.get("y"), batch.get("weight")) if len(totals) < len(objective.metrics) else None
+    return stacked(totals), for_host, None if carry is None else module.next_carry(done)
 
 
-@functools.lru_cache(maxsize=32)
-def _compiled(f: Callable[..., Any], objective: Objective) -> Callable[..., Any]:
-    return Placement().jit(functools.partial(f, objective))
+@functools.lru_cache(maxsize=2 * KEPT_PROGRAMS)
+def _compiled(f: Callable[..., Any], objective: Objective, rows: int, shape: Hashable) -> Callable[..., Any]:
+    return Placement().jit(functools.partial(f, objective), rows)

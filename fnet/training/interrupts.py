@@ -1,5 +1,6 @@
 """Putting SIGTERM and Ctrl-C off until the run has been saved."""
 
+import inspect
 import signal
 import threading
 from typing import Any, NoReturn, Self
@@ -19,15 +20,17 @@ class Interrupts:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._previous:
-            number, handler = self._previous.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for number, handler in self._previous.items():
+            if signal.getsignal(number) == self._note:  # a callback may have set its own since
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _: object) -> None:
         self.received = number
         self.__exit__()
 
-
-def stop(number: int) -> NoReturn:
-    """Ends the program as the signal would have."""
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+    def stop(self, number: int) -> NoReturn:
+        """Calls the program's own handler, and unless that raises, ends the program as the signal would have."""
+        self.__exit__()
+        if callable(handler := self._previous.get(number)):
+            handler(number, inspect.currentframe())
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

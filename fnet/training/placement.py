@@ -1,9 +1,7 @@
 """Spreading batches over all devices, and copying everything else to each."""
 
 import contextlib
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -11,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from ..data.batches import Batch, Loaded, take
 from ..layers import _inputs
 from ..layers.kernels.sharding import BATCH_AXIS
-from .data import Batch, Dataset
-
-PREFETCHED = 2
 
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 512},
     # A resumed run compiles again, and must get the same sums: no atomics, and no choice of algorithm by timing.
     "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0},
 }
+KEPT_PROGRAMS = 16
+"""Each shape of batch is compiled apart, so that those which have not come for long can be dropped."""
 
 
 class Placement:
@@ -32,16 +30,43 @@ class Placement:
         self.mesh = Mesh(np.array(self.devices), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
         self.by_rows = NamedSharding(self.mesh, PartitionSpec(BATCH_AXIS))
         self.copied = NamedSharding(self.mesh, PartitionSpec())
+        self._own = [n for n, device in enumerate(self.devices) if device.process_index == jax.process_index()]
 
-    def jit(self, f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        """Compiles `f` so that its layers know how the batch is split."""
+    def jit(self, f: Callable[..., Any], rows: int, **options: Any) -> Callable[..., Any]:
+        """Compiles `f(batch, *more)` for what `spread` makes of `rows` rows. Its layers know how they are split."""
 
-        def under_mesh(*args: Any) -> Any:
+        def under_mesh(batch: Batch, *more: Any) -> Any:
             several = len(self.devices) > 1
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if several else contextlib.nullcontext():
-                return f(*args)
+                if rows % len(self.devices):
+                    batch = jax.lax.with_sharding_constraint(take(batch, slice(rows)), self.by_rows)
+                return f(batch, *more)
 
         return jax.jit(under_mesh, compiler_options=COMPILER_OPTIONS.get(self.devices[0].platform), **options)
+
+    def for_rows(self, rows: int) -> NamedSharding:
+        """How arrays of so many rows are kept between steps."""
+        return self.copied if rows % len(self.devices) else self.by_rows
+
+    def share(self, rows: int) -> slice:
+        """The rows of a batch that belong to this process."""
+        each = -(-rows // len(self.devices))
+        return slice(self._own[0] * each, (self._own[-1] + 1) * each)
+
+    def spread(self, loaded: Loaded) -> Batch:
+        """The batch on the devices.
+
+        Only a program can hold rows that do not divide evenly, so they travel with zeros, which `jit` cuts off.
+        """
+        if len(self.devices) == 1:
+            return loaded.share
+        own = self.share(loaded.rows)
+
+        def filled(leaf: np.ndarray) -> np.ndarray:
+            missing = own.stop - own.start - len(leaf)
+            return np.concatenate([leaf, np.zeros((missing, *leaf.shape[1:]), leaf.dtype)]) if missing else leaf
+
+        return jax.make_array_from_process_local_data(self.by_rows, jax.tree.map(filled, loaded.share))
 
     def put(self, tree: Any, sharding: Any) -> Any:
         """A fresh copy on the devices of a tree that every process holds whole, so that it is safe to donate."""
@@ -66,44 +91,7 @@ class Placement:
 
         return jax.tree.map(fetch_leaf, tree)
 
-    def padded(self, rows: int) -> int:
-        return -(-rows // len(self.devices)) * len(self.devices)
 
-    def batches(
-        self, dataset: Dataset, order: np.ndarray, size: int, start: int = 0
-    ) -> Iterator[tuple[np.ndarray, Batch]]:
-        """Each batch's indices and its arrays on the devices, from batch `start` on.
-
-        All batches have one shape, so a step compiles once. Where that takes filling, rows are repeated, and
-        every batch has a mask "rows" that is true for the real ones.
-        """
-        rows = self.padded(size)
-        mine = np.flatnonzero(
-            np.repeat([d.process_index == jax.process_index() for d in self.devices], rows // len(self.devices))
-        )
-        masked = rows != size or len(order) % size != 0
-
-        def load(first: int) -> tuple[np.ndarray, Batch]:
-            indices = order[first : first + size]
-            real = mine < len(indices)
-            own = indices[mine[real]] if real.any() else indices[:1]
-            batch = dataset.read(own)
-            if len(own) < len(mine):
-                batch = jax.tree.map(lambda array: array[np.arange(len(mine)) % len(own)], batch)
-            return indices, {**batch, "rows": real} if masked else batch
-
-        firsts = range(start * size, len(order), size)
-        for indices, batch in map(load, firsts) if dataset.is_in_memory else _prefetched(load, firsts):
-            if len(self.devices) > 1:
-                batch = jax.make_array_from_process_local_data(self.by_rows, batch)
-            yield indices, batch
-
-
-def _prefetched(load: Callable[[int], Any], items: range) -> Iterator[Any]:
-    with ThreadPoolExecutor(1) as reader:
-        pending = deque(reader.submit(load, item) for item in items[:PREFETCHED])
-        for item in items[PREFETCHED:]:
-            pending.append(reader.submit(load, item))
-            yield pending.popleft().result()
-        for future in pending:
-            yield future.result()
+def shape_of(loaded: Loaded) -> tuple[int, Hashable]:
+    """What decides a batch's program."""
+    return loaded.rows, tuple(leaf.shape[1:] for leaf in jax.tree.leaves(loaded.share))

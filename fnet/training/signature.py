@@ -1,112 +1,120 @@
 """What makes a run the same run, so that a checkpoint is never resumed by another one."""
 
 import warnings
-import zlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from ..core import identity
-from ..layers import _inputs
+from ..data.batches import digest
+from ..data.iterables import Batches
 from ..version import __version__
-from .data import Dataset
+from . import behaviour, migration, optimizing
+from .behaviour import Behaviour
 from .plan import Plan
 
-Signature = dict[str, Any]
 
-SAMPLED_ROWS = 16
-CHUNK_BYTES = 2**24
+class Signature:
+    """Of a plan with its first arrays. What `stored` gives is in checkpoints, so a change to it needs a migration.
+
+    Attributes:
+        is_repeatable: whether a restart gets the same batches.
+    """
+
+    def __init__(self, plan: Plan, arrays: dict[str, Any]) -> None:
+        self._plan, self._arrays = plan, arrays
+        data, self.is_repeatable = plan.data.describe()
+        self._settings, self._names = _settings(plan, arrays, data), _names(plan)
+        shapes = [[plan.rows, *leaf.shape[1:]] for leaf in jax.tree.leaves(plan.data.example)]
+        self._behaviour = Behaviour(plan, arrays, shapes)
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "settings": self._settings,
+            "names": self._names,
+            "shapes": self._behaviour.shapes,
+            "libraries": behaviour.libraries(),
+            "fingerprints": self._behaviour.fingerprints,
+            "results": self._behaviour.results,
+            "machine": _machine(),
+        }
+
+    def check(self, saved: dict[str, Any], directory: object) -> None:
+        """Raises if a checkpoint's signature is another run's, naming what differs."""
+        if migration.is_version_1(saved):
+            old, new = migration.comparable(saved, self._plan, self._settings)
+            changed = behaviour.differing(saved, self._behaviour.results_of_optimizer)
+        else:
+            old, new = saved["settings"], self._settings
+            changed = self._changed_functions(saved, {name for name in new if old[name] != new[name]})
+        faults = [f"{name}: {_difference(str(old[name]), str(new[name]))}" for name in new if old[name] != new[name]]
+        faults += [self._fault(name, saved) for name in sorted(changed)]
+        if faults:
+            raise ValueError("\n  ".join([f"{directory} belongs to another run; use a new folder. Changed:", *faults]))
+        if saved["machine"] != _machine():
+            message = f"the run began on {saved['machine']} and goes on with {_machine()}, so its bits may differ"
+            warnings.warn(message, stacklevel=2)
+
+    def _changed_functions(self, saved: dict[str, Any], settings: set[str]) -> set[str]:
+        if settings & {"data", "model's arrays", "batch_size", "compute_dtype"}:  # then they cannot be compared
+            changed = {name for name, old in saved["names"].items() if old != self._names.get(name, old)}
+            if "model's arrays" in settings:
+                return changed
+            return changed | behaviour.differing(saved["results"], self._behaviour.results_of_optimizer)
+        self._behaviour = Behaviour(self._plan, self._arrays, saved["shapes"])  # shuffled batches differ in width
+        if saved["libraries"] != behaviour.libraries():
+            return behaviour.differing(saved["results"], self._behaviour.results)
+        self._behaviour.results = saved["results"]
+        old, new = saved["fingerprints"], self._behaviour.fingerprints
+        return {name for name in old.keys() & new.keys() if old[name] != new[name]}
+
+    def _fault(self, name: str, saved: dict[str, Any]) -> str:
+        if name == "optimizer":
+            return "optimizer: it makes other updates (a different optimiser, rate or schedule)"
+        if saved["names"][name] == self._names[name]:
+            return f"{name}: it computes something else, through an edit or a constant that it reads"
+        return f"{name}: {_difference(saved['names'][name], self._names[name])}"
 
 
-def of_run(plan: Plan, params: Any, state: Any) -> Signature:
-    """Its keys and values are stored in checkpoints, so a change to them needs a migration."""
-    objective = plan.objective
+def _settings(plan: Plan, arrays: dict[str, Any], data: str) -> dict[str, Any]:
+    batching, dtype = plan.batching, plan.objective.compute_dtype
+    weights = optimizing.differentiated(arrays["params"]), arrays["state"]
     return {
-        "model": f"{objective.model!r} with shapes {jax.tree.map(jnp.shape, (params, state))}",
-        "seed": plan.seed,
-        "batch_size": plan.batch_size,
-        "data": of_data(plan.dataset),
-        "optimizer": of_optimizer(plan.optimizer, params),
-        "starting params": None if plan.params is None else of_arrays((plan.params, plan.state)),
-        "metrics": [name for name, _ in objective.metrics],
-        "loss": identity.describe(dict(objective.metrics)["loss"]),
-        "transform": identity.describe(plan.transform),
-        "compute_dtype": None if objective.compute_dtype is None else jnp.dtype(objective.compute_dtype).name,
-        "shuffle": plan.shuffle,
-        "stateful": plan.stateful,
-        "early stopping (patience and validation)": plan.patience and plan.validation and of_data(plan.validation),
-        "machine": of_machine(),
+        "model's arrays": str(jax.tree.map(jnp.shape, weights)),
+        "seed": batching.seed,
+        "batch_size": None if isinstance(plan.data, Batches) else batching.size,
+        "data": data,
+        "validation": plan.validation and plan.validation.describe()[0],
+        "starting params": None if plan.params is None else f"{digest((plan.params, plan.state)):08x}",
+        "starting opt_state": None if plan.opt_state is None else f"{digest(jax.tree.map(_bits, plan.opt_state)):08x}",
+        "metrics": [name for name, _ in plan.objective.metrics],
+        "compute_dtype": None if dtype is None else jnp.dtype(dtype).name,
+        "shuffle": batching.shuffle,
+        "drop_last": batching.drop_last,
+        "stateful": batching.stateful,
+        "ema": None if plan.ema is None else float(plan.ema),
+        "early stopping (patience and monitor)": plan.monitor and plan.monitor.name,
+        "maximize": bool(plan.monitor and plan.monitor.maximize),
     }
 
 
-def of_data(dataset: Dataset) -> str:
-    """A digest of all of some arrays, or of a few rows of a source, which could be far too large to read."""
-    if dataset.arrays is not None:
-        return f"{dataset.size} rows with digest {of_arrays(dataset.arrays)}"
-    sample = np.unique(np.linspace(0, dataset.size - 1, SAMPLED_ROWS).astype(int))
-    digest = of_arrays(dataset.read(sample))
-    is_random = digest != of_arrays(dataset.read(sample))
-    return f"a source of {dataset.size} rows" + ("" if is_random else f" with digest {digest}")
+def _bits(leaf: Any) -> np.ndarray:
+    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
 
 
-def of_arrays(tree: Any) -> str:
-    digest = 0
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        array = np.atleast_1d(leaf)
-        dtype = _inputs.narrowed(array[:0]).dtype
-        digest = zlib.crc32(f"{jax.tree_util.keystr(path)} {array.shape} {dtype.name}".encode(), digest)
-        rows = max(1, CHUNK_BYTES // max(array[:1].nbytes, 1))
-        for start in range(0, len(array), rows):
-            digest = zlib.crc32(array[start : start + rows].astype(dtype).tobytes(), digest)
-    return f"{digest:08x}"
+def _names(plan: Plan) -> dict[str, str]:
+    """They explain a difference, and never make one."""
+    functions = {"transform": plan.transform} | {behaviour.title(name): f for name, f in plan.objective.metrics}
+    return {"model": repr(plan.objective.model)} | {name: identity.describe(f) for name, f in functions.items()}
 
 
-def of_optimizer(optimizer: optax.GradientTransformation, params: Any) -> list[float]:
-    """The sizes of the updates that it makes to a miniature of `params`. An optimiser is closures, with no name.
-
-    The gradients vary over nine decades, to show clipping and epsilon, and step counts jump, to show schedules.
-    """
-    # Large enough along each axis for any rule that goes by a leaf's rank.
-    small = jax.tree.map(lambda leaf: jnp.full(tuple(min(size, 2) for size in leaf.shape), 0.5, jnp.float32), params)
-
-    def probe(state: Any, inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
-        gradient, jump = inputs
-        updates, state = optimizer.update(jax.tree.map(lambda leaf: leaf * gradient, small), state, small)
-        state = jax.tree.map_with_path(
-            lambda path, leaf: leaf + jump.astype(leaf.dtype) if str(path[-1]) == ".count" else leaf, state
-        )
-        return state, optax.tree.norm(updates)
-
-    gradients = jnp.asarray([1e-6, -1e-3, 1.0, -1e3] * 8, jnp.float32)
-    jumps = jnp.asarray([0] * 16 + [2**power for power in range(3, 19)], jnp.int32)
-    return np.asarray(jax.jit(lambda: jax.lax.scan(probe, optimizer.init(small), (gradients, jumps))[1])()).tolist()
-
-
-def of_machine() -> str:
+def _machine() -> str:
     """What changes the bits, though not the meaning, of a run."""
     devices = f"{jax.device_count()} {jax.devices()[0].device_kind} device(s) in {jax.process_count()} worker(s)"
     return f"{devices} with JAX {jax.__version__} and fnet {__version__}"
-
-
-def check(saved: Signature, now: Signature, directory: object) -> None:
-    """Raises if the two describe different runs, naming what differs."""
-    faults = []
-    for name in now.keys() & saved.keys() - {"machine"}:
-        if name == "optimizer":
-            if not np.allclose(saved[name], now[name], rtol=1e-4, atol=0, equal_nan=True):
-                faults.append("optimizer: it makes other updates (a different optimiser, rate or schedule)")
-        elif saved[name] != now[name]:
-            faults.append(f"{name}: {_difference(str(saved[name]), str(now[name]))}")
-    if faults:
-        raise ValueError(
-            "\n  ".join([f"{directory} belongs to another run; use a new folder. Changed:", *sorted(faults)])
-        )
-    if saved["machine"] != now["machine"]:
-        message = f"the run began on {saved['machine']} and goes on with {now['machine']}, so its bits may differ"
-        warnings.warn(message, stacklevel=2)
 
 
 def _difference(old: str, new: str, context: int = 60) -> str:

@@ -1,8 +1,13 @@
 """Keeping the processes of one run in step."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from .. import process
 
 
 def is_leader() -> bool:
@@ -20,3 +25,18 @@ def from_leader(data: bytes) -> bytes:
 
 def wait_for_leader() -> None:
     from_leader(b"")
+
+
+def gathered(number: int) -> list[int]:
+    """Every process's number, each from 0 to 2**32 - 1."""
+    if jax.process_count() == 1:
+        return [number]
+    return multihost_utils.process_allgather(np.array(number, np.uint32)).tolist()
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Around work that needs every process. No process leaves before all are done."""
+    with process.needing_all_workers():
+        yield
+        gathered(0)

@@ -1,5 +1,6 @@
 """The one file format: safetensors with a version and a checksum. docs/checkpoints.md specifies it."""
 
+import errno
 import hashlib
 import json
 import os
@@ -13,8 +14,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-VERSION = 1
+VERSION = 2
+"""The newest format. Weights have not changed since version 1, and are written as that."""
 PARTIAL_SUFFIX = ".partial"
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK, errno.EBADF)
+"""What a network or FUSE file system answers if it cannot lock a file or sync a folder."""
 
 _DTYPES = {
     "BOOL": "bool",
@@ -38,7 +42,7 @@ class Contents(NamedTuple):
     description: Any
 
 
-def write(path: Path, arrays: Mapping[str, Any], description: Any) -> None:
+def write(path: Path, arrays: Mapping[str, Any], description: Any, version: int) -> None:
     """Replaces `path` in one step, once the new bytes are safely on disk."""
     # safetensors writes an array's memory as it lies, whatever its strides.
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
@@ -46,7 +50,7 @@ def write(path: Path, arrays: Mapping[str, Any], description: Any) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype not in storable:
             raise ValueError(f"{name} has dtype {tensor.dtype}, which safetensors cannot store")
-    metadata = {"fnet_version": str(VERSION), "description": json.dumps(description)}
+    metadata = {"fnet_version": str(version), "description": json.dumps(description)}
     data = safetensors.numpy.save(tensors, {**metadata, "checksum": _checksum(tensors, metadata)})
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
@@ -61,6 +65,9 @@ def write(path: Path, arrays: Mapping[str, Any], description: Any) -> None:
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
         finally:
             os.close(folder)
 

@@ -19,7 +19,7 @@ def save(path: str | os.PathLike[str], params: Tree, state: Tree | None = None) 
     named = trees.flatten({"params": params, "state": state or {}})
     if bad := [path for path in named if not all(isinstance(name, str) and "." not in name for name in path)]:
         raise ValueError(f"save: {bad[0]} is not a path of names without dots; use Checkpointer for other trees")
-    file.write(Path(path), {trees.dotted(path): array for path, array in named.items()}, {"kind": "weights"})
+    file.write(Path(path), {trees.dotted(path): array for path, array in named.items()}, {"kind": "weights"}, 1)
 
 
 def load(path: str | os.PathLike[str], model: Module, x: Any, **sides: Any) -> tuple[Tree, Tree]:

@@ -20,6 +20,7 @@ from .scheduling import barrier, if_sound, on_cpu
 
 def sum_to(x: Array, shape: Sequence[int]) -> Array:
     """Sums `x` over the axes in which `shape`, of the same rank, is 1: the gradient of a broadcast."""
+    shape = [1 if kept == 1 else size for size, kept in zip(x.shape, shape)]  # a mask may itself be broadcast
     x, width = widen(x), math.prod(shape)
     axes = [axis for axis, size in enumerate(shape) if size == 1 != x.shape[axis]]
     plain_sharding = not any(jax.typeof(x).sharding.spec)

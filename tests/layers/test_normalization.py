@@ -159,3 +159,9 @@ def test_a_stack_of_normalised_convolutions_keeps_one_array_a_layer():
     x, kernels = normal(8, 32, 32, 32), [normal(1, 1, 32, 32, seed=seed) for seed in range(12)]
     program = jax.jit(jax.grad(loss)).lower(kernels, x).compile()
     assert program.memory_analysis().temp_size_in_bytes < (12 + 4) * x.nbytes
+
+
+def test_masked_batch_norm_of_many_features():
+    x, stats = normal(40, 9000), {"mean": np.zeros(9000, "f"), "var": np.ones(9000, "f")}
+    _, got = layers.batch_norm(x, None, None, stats, train=True, momentum=1.0, mask=np.arange(40) < 30)
+    assert_close(got, {"mean": x[:30].mean(0, "d"), "var": x[:30].var(0, "d", ddof=1)})

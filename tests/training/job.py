@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import json
+import sys
 
 import jax
 import numpy as np
@@ -25,6 +26,10 @@ def train(options):
     if options.kind == "lstm":
         x, y = random.normal(size=(50, 4, 3)), random.integers(0, 3, (50, 4))
         model = fnet.Sequential(fnet.LSTM(4), fnet.Dropout(0.2), fnet.Dense(3))
+    elif options.kind == "ragged":
+        lengths = random.choice([2, 3, 7], 50)
+        x, y = [random.normal(size=(n, 3)) for n in lengths], [random.integers(0, 3, n) for n in lengths]
+        model = fnet.Sequential(fnet.Conv(4, 3, bias=False), fnet.BatchNorm(), fnet.Dropout(0.2), fnet.Dense(3))
     else:
         x, y = random.normal(size=(50, 4, 4, 2)), random.integers(0, 3, 50)
         model = fnet.Sequential(
@@ -48,21 +53,32 @@ def train(options):
             self.rows_read += len(indices)
             return x[indices], y[indices]
 
+    class Examples(Source):
+        def __getitem__(self, index):
+            return x[index], y[index]
+
     def after_epoch(run):
         print("epoch", len(run.history), flush=True)
         if options.raises and options.rank == 1:
             raise RuntimeError("planted fault")
+        if options.exits and options.rank == 1:
+            sys.exit(options.exits)
+        return options.rank == 1 and len(run.history) == options.stops
 
-    source = Source()
+    if options.exits == 4 and options.rank == 1:
+        print("epoch 0", flush=True)
+        sys.exit(4)
+    source = Examples() if options.kind == "ragged" else Source()
     run = fnet.fit(
         model,
-        source,
+        (lambda: (source[rows] for rows in np.array_split(np.arange(50), 8))) if options.kind == "batches" else source,
         loss=fnet.losses.cross_entropy,
         optimizer=optax.sgd(0.05, momentum=0.9),
         epochs=options.epochs,
         batch_size=7,
         validation=(x[:9], y[:9]),
         stateful=options.kind == "lstm",
+        ema=0.9 if options.kind == "ragged" else None,
         checkpoint_dir=options.folder,
         checkpoint_every=options.every,
         callback=after_epoch,
@@ -75,7 +91,8 @@ def train(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for name, default in {"workers": 1, "rank": 0, "port": 0, "epochs": 5, "every": None, "raises": 0}.items():
+    faults = {"raises": 0, "exits": 0, "stops": 0}
+    for name, default in {"workers": 1, "rank": 0, "port": 0, "epochs": 5, "every": None, **faults}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--kind", default="cnn")
     parser.add_argument("--folder")

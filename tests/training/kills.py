@@ -13,12 +13,15 @@ def newest_step(folder):
     return max((int(path.stem.removeprefix("step-")) for path in Path(folder).glob("*.safetensors")), default=0)
 
 
-def survive(kills, workers, folder):
-    """Returns how many kills fell inside a save. Every step is saved, so saving takes most of the time."""
+def survive(kills, workers, folder, kind="ragged"):
+    """Returns how many kills fell inside a save. Every step is saved, so saving takes most of the time.
+
+    By default the run reads single examples of different lengths, and keeps a moving average.
+    """
     chance, during_saves = random.Random(0), 0
     for _ in range(kills):
         before = newest_step(folder)
-        processes = launch.until_training(launch.start(workers, folder=folder, every=1, epochs=10**6))
+        processes = launch.until_training(launch.start(workers, kind=kind, folder=folder, every=1, epochs=10**6))
         time.sleep(chance.uniform(0, 0.1))
         for process in chance.sample(processes, workers):
             process.kill()
@@ -26,7 +29,9 @@ def survive(kills, workers, folder):
         assert newest_step(folder) > before
         during_saves += any(Path(folder).glob(".*.partial"))
     epochs = newest_step(folder) // 8 + 2
-    assert launch.finish(workers, folder=folder, epochs=epochs) == launch.finish(workers, epochs=epochs)
+    assert launch.finish(workers, kind=kind, folder=folder, epochs=epochs) == launch.finish(
+        workers, kind=kind, epochs=epochs
+    )
     assert not list(Path(folder).glob("*.damaged"))
     return during_saves
 

@@ -34,7 +34,7 @@ def saved(folder):
 
 
 def assert_identical(a, b):
-    assert_close((a.params, a.state, a.opt_state), (b.params, b.state, b.opt_state), tolerance=0)
+    assert_close(*((r.params, r.state, r.opt_state, r.training_params) for r in (a, b)), tolerance=0)
     assert a.history == b.history
 
 
@@ -54,8 +54,21 @@ def folder(finished, tmp_path):
     [
         {"validation": (X, Y), "patience": 5},
         {"model": fnet.Sequential(fnet.LSTM(2), fnet.Dropout(0.2)), "stateful": True},
+        {
+            "validation": (X, Y),
+            "host_metrics": {"median": lambda outputs, y: np.median(outputs - y)},
+            "monitor": "val_median",
+            "maximize": True,
+            "ema": 0.9,
+            "drop_last": True,
+            "transform": lambda key, x, y: (x + jax.random.normal(key, x.shape), -y),
+            "optimizer": optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau(patience=1)),
+        },
+        {"optimizer": optax.lookahead(optax.sgd(0.1), 3, 0.5)},
+        {"optimizer": optax.contrib.schedule_free_adamw(0.1)},
+        {"data": [(x[: 1 + n % 3], y[: 1 + n % 3]) for n, (x, y) in enumerate(zip(X, Y))]},
     ],
-    ids=["early stopping", "stateful"],
+    ids=["early stopping", "stateful", "every control", "lookahead", "schedule-free", "ragged"],
 )
 def test_resuming_in_mid_epoch_is_exact(tmp_path, device_count, options):
     whole = fit(**options, checkpoint_dir=str(tmp_path), checkpoint_every=2)
@@ -172,3 +185,16 @@ def test_any_pytree_comes_back(tmp_path):
     for a, b in zip(jax.tree.leaves(back), jax.tree.leaves(tree)):
         assert (type(a), getattr(a, "dtype", None)) == (type(b), getattr(b, "dtype", None))
         assert np.all(a == b)
+
+
+def test_a_file_system_without_locks_or_folder_syncs(tmp_path, monkeypatch, finished):
+    def refuse(number):
+        raise OSError(number, os.strerror(number))
+
+    sync = os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: refuse(errno.EINVAL) if os.path.isdir(file) else sync(file))
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", lambda *_: refuse(errno.ENOLCK))
+    for epochs in (1, 2):
+        with pytest.warns(UserWarning, match="cannot be locked"):
+            run = fit(checkpoint_dir=tmp_path, epochs=epochs)
+    assert_identical(run, finished[1])

@@ -47,7 +47,7 @@ def test_it_is_gradient_descent_on_weighted_batches(device_count):
     assert_close(fnet.predict(LINEAR, run.params, run.state, X, batch_size=7), X @ w + b)
 
 
-def test_a_short_batchs_filling_stays_out_of_the_statistics(device_count):
+def test_a_short_batch_has_its_own_statistics(device_count):
     run = fit(fnet.BatchNorm(momentum=1.0), (X, X), shuffle=False)
     assert_close(run.state, {"mean": X[20:].mean(0), "var": X[20:].var(0, ddof=1)})
 
@@ -93,15 +93,15 @@ def test_data_as_users_hold_it(tmp_path):
         assert_close(fit(LINEAR, data).params, expected, tolerance=0)
 
 
-def test_the_step_is_traced_once(device_count):
+def test_the_step_is_traced_once_for_each_size_of_batch(device_count):
     traces = []
 
     def loss(outputs, y):
-        traces.append(1)
+        traces.append(len(y))
         return losses.squared_error(outputs, y)
 
     fit(fnet.Sequential(fnet.BatchNorm(), LINEAR), (X, Y), loss=loss, optimizer=optax.adam(0.1), epochs=3)
-    assert len(traces) == 1
+    assert traces == [5, 3]
 
 
 def test_padded_steps_do_not_count(device_count):
@@ -188,7 +188,7 @@ def with_value(array, value):
         ({"data": {"x": X, "y": Y, "wieght": X}}, "wieght"),
         ({"data": {"x": X, "y": Y, "weight": -np.ones(23)}}, "negative"),
         ({"data": {"x": X, "y": Y, "weight": np.zeros(23)}}, "nothing in the data counts"),
-        ({"data": ([[1.0], [1.0, 2.0]], [0, 1])}, "pad them"),
+        ({"data": ([[[1.0]], [[1.0, 2.0]]], [0, 1])}, "only the number of steps may differ"),
         ({"data": (X, ["cat"] * 23)}, "needs numbers"),
         ({"data": (X, with_value(LABELS, 2)), "loss": losses.cross_entropy}, "label 2 .* 2 classes"),
         ({"data": (X, with_value(LABELS, 2**32)), "loss": losses.cross_entropy}, "4294967296"),
@@ -199,11 +199,30 @@ def with_value(array, value):
             "length 4",
         ),
         ({"model": fnet.Dense(1), "data": (X, Y[:, 0]), "loss": lambda a, b: (a - b[None]) ** 2}, "broadcast"),
-        ({"loss": lambda a, b: ((a - b) ** 2).mean()}, "one value for each example"),
+        ({"loss": lambda a, b: ((a - b) ** 2).mean(0)}, "one value for each example"),
         ({"params": fnet.Dense(3).init(KEY, X)[0]}, r"params.w has shape \(3, 3\), but the model needs \(3, 2\)"),
         ({"batch_size": 0}, "batch_size is 0"),
         ({"patience": 1}, "needs validation"),
         ({"checkpoint_every": 1}, "needs checkpoint_dir"),
+        ({"data": (X, Y, Y)}, "has 3 parts"),
+        ({"data": [(X[0], Y[0]), (X[1], Y[1])]}, "could be .x, y. or two examples"),
+        ({"data": [(X[0], Y[0]), (X[1], Y[1]), (X[2],)]}, "examples with different parts"),
+        ({"data": 3}, "data is a int"),
+        ({"data": (np.ma.masked_greater(X, 1), Y)}, "hidden values"),
+        ({"data": (list(np.ma.masked_greater(X, 1)), Y)}, "hidden values"),
+        ({"data": iter([(X, Y)]), "epochs": 2}, "lasts one epoch"),
+        ({"data": lambda: [(X, Y)], "shuffle": True}, "comes in batches"),
+        ({"data": lambda: []}, "empty"),
+        ({"data": {"x": X, "y": Y, "weight": np.arange(23)}, "loss": lambda a, b: (a - b).sum()}, "the weight's"),
+        ({"batch_size": 24, "drop_last": True}, "leaves nothing"),
+        ({"ema": 1}, "ema is 1"),
+        ({"monitor": "val_acc", "validation": (X, Y)}, r"not in \['loss', 'val_loss'\]"),
+        ({"host_metrics": {"m": np.subtract}}, "need validation"),
+        ({"metrics": {"m": lambda a, b: np.median(a - b)}}, "need validation"),
+        ({"optimizer": optax.adam}, "one of Optax's"),
+        ({"opt_state": ()}, "needs the params"),
+        ({"params": LINEAR.init(KEY, X)[0], "opt_state": optax.adam(1).init(X)}, "not this optimiser's"),
+        ({"transform": lambda key, x, y: x}, r"must give \(x, y\)"),
         ({"stateful": True, "shuffle": True}, "cannot be shuffled"),
     ],
 )
