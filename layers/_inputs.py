@@ -28,10 +28,12 @@ def on_host(x: Any) -> np.ndarray:
     parts = x if isinstance(x, list | tuple) else (x,)
     if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
         raise ValueError("got a masked array with hidden values; fill them with .filled(), or drop those rows")
-    if hasattr(x, "isna") and hasattr(x, "dtypes"):  # pandas
-        named = x.items() if x.ndim == 2 else [(getattr(x, "name", None), x)]
-        return np.stack([_of_column(*each) for each in named], 1) if x.ndim == 2 else _of_column(*next(iter(named)))
-    return np.asarray(x)
+    if not (hasattr(x, "isna") and hasattr(x, "dtypes")):
+        return np.asarray(x)
+    if x.ndim == 1:  # of pandas
+        return _of_column(x.name, x)
+    is_plain = all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in x.dtypes)
+    return np.asarray(x) if is_plain else np.stack([_of_column(*named) for named in x.items()], 1)
 
 
 def _of_column(name: Any, column: Any) -> np.ndarray:

@@ -16,7 +16,7 @@ class Batches:
     """Each epoch goes through it once. The iterator that gave `example` serves the first.
 
     Attributes:
-        is_one_shot: it is an iterator, and so has one epoch in it.
+        is_one_shot: it is a generator or the like, and so has one epoch in it.
         tracks_position: whether to keep `position` and `digest` up to date, for checkpoints.
         position: what its own means say of the last batch that was taken, if it has such means.
         digest: of the batches that were taken in this epoch.
@@ -24,7 +24,7 @@ class Batches:
     """
 
     def __init__(self, data: Any) -> None:
-        self._data, self.is_one_shot = data, isinstance(data, Iterator)
+        self._data, self.is_one_shot = data, _is_one_shot(data)
         self.tracks_position, self.position, self.digest, self.has_diverged = False, None, 0, False
         self._is_fresh, self._first_pass = True, self._begin()
         first = next(self._first_pass, None)
@@ -58,10 +58,14 @@ class Batches:
         kind = f"batches of {jax.tree.structure(self.first)} with {steps} beyond axis 1"
         if hasattr(self._data, "load_state_dict"):  # a second pass would move its generator on
             return kind, True
-        first = batches.digest(self.first)
-        if not self.is_one_shot and batches.digest(self._converted(next(self._begin()))) != first:
+        if isinstance(self._data, Iterator) or (_is_one_shot(again := self._begin()) and again is self._first_pass):
+            return kind, True  # a second look would use it up, so it is checked as it is skipped
+        first, second = self.first, self._converted(next(again))
+        if again is self._first_pass:  # it has started over, as a DataLoader with persistent workers does
+            self.first = second
+        if (digest := batches.digest(first)) != batches.digest(second):
             return kind, self._first_position is not None
-        return kind if self.is_one_shot else f"{kind}, the first with digest {first:08x}", True
+        return f"{kind}, the first with digest {digest:08x}", True
 
     def _position_of(self, iterator: Any) -> Any:
         """The protocols of torchdata's `StatefulDataLoader` and of Grain's iterators."""
@@ -106,6 +110,11 @@ class Batches:
             return iterator, remaining
         self.digest = self.digest if start else 0
         return iterator, map(self._converted, iterator)
+
+
+def _is_one_shot(data: Any) -> bool:
+    """An iterator of a user's own class may well start over."""
+    return isinstance(data, Iterator) and type(data).__module__ in ("builtins", "itertools")
 
 
 def _with_tuples(batch: Any) -> Any:

@@ -19,7 +19,8 @@ from ..layers import _inputs
 from ..sequences.inputs import to_padded
 from ..sequences.padded import Padded, is_padded
 from . import scoring, workers
-from .placement import KEPT_PROGRAMS, Placement, shape_of
+from .placement import Placement
+from .programs import KEPT_BETWEEN_CALLS, Programs
 from .record import Sums, added, means_of, stacked
 from .scoring import Metric
 from .step import Objective
@@ -43,12 +44,12 @@ def predict(
         raise ValueError(f"predict: a source gives its own side inputs, but got {list(sides)} too")
     data, placement = reading.opened({"x": x, **sides} if is_container(x) else x), Placement()
     objective = Objective(model, (), compute_dtype)
+    programs = Programs(functools.partial(_compiled, _outputs, objective))
     batching = Batching(size=_inputs.whole("predict", "batch_size", batch_size), stateful=True)  # every row stays
     weights, pieces = placement.put((params, state), placement.copied), []
     with workers.together():
         for loaded in data.batches(batching, placement.share):
-            run = _compiled(_outputs, objective, *shape_of(loaded))
-            pieces.append(outputs := placement.fetch(run(placement.spread(loaded), *weights)))
+            pieces.append(outputs := placement.fetch(programs[loaded](placement.spread(loaded), *weights)))
             if any(leaf.shape[:1] != (loaded.rows,) for leaf in jax.tree.leaves(outputs)):
                 shapes = jax.tree.map(np.shape, outputs)
                 raise ValueError(f"predict: the outputs have shapes {shapes}, but need the batch first")
@@ -91,37 +92,44 @@ def evaluate(
     objective = Objective.of(model, loss, metrics, compute_dtype, host_metrics)
     if not objective.metrics:
         raise ValueError("evaluate: it needs metrics=, such as {'accuracy': fnet.losses.accuracy}, or loss=")
-    size, opened, placement = _inputs.whole("evaluate", "batch_size", batch_size), reading.opened(data), Placement()
-    params, state = placement.put((params, state), placement.copied)
+    size = _inputs.whole("evaluate", "batch_size", batch_size)
+    evaluator = Evaluator(objective, reading.opened(data), size, stateful)
     with workers.together():
-        return means(objective, placement, params, state, opened, size, stateful)
+        return evaluator.means(*evaluator.placement.put((params, state), evaluator.placement.copied))
 
 
-def means(
-    objective: Objective, placement: Placement, params: Tree, state: Tree, data: Data, size: int, stateful: bool
-) -> dict[str, float]:
-    """`evaluate`, for weights that are on the devices."""
-    sums: Sums = {}
-    carry, seen = None, []
-    for loaded in data.batches(Batching(size=size, stateful=stateful, closes_gaps=not stateful), placement.share):
-        if not loaded.rows:
-            continue
-        if stateful and carry is None:
-            carry = placement.put(zero_carry(objective, data, loaded.rows), placement.for_rows(loaded.rows))
-        run = _compiled(_totals, objective, *shape_of(loaded))
-        totals, for_host, carry = run(placement.spread(loaded), params, state, carry)
-        totals, for_host = placement.fetch((totals, for_host))
-        sums = added(sums, totals)
-        seen += [for_host] if for_host else []
-        if not all(np.isfinite(part).all() for part in totals.values()):  # without jit, a bad label or id raises
-            objective.measure(placement.fetch(params), placement.fetch(state), loaded.whole(), train=False, key=None)
-    if not sums and not seen:
-        raise ValueError("nothing in the data counts: it is empty, or every weight is 0")
-    scores, whole = means_of(sums), _joined(seen) if seen else None
-    return {
-        name: scores[name] if name in scores else scoring.on_host(name, metric, *whole)  # type: ignore[misc]
-        for name, metric in objective.metrics
-    }
+class Evaluator:
+    """`evaluate` on one data set, for weights that are on the devices."""
+
+    def __init__(self, objective: Objective, data: Data, batch_size: int, stateful: bool) -> None:
+        self._objective, self._data, self.placement = objective, data, Placement()
+        self._batching = Batching(size=batch_size, stateful=stateful, closes_gaps=not stateful)
+        self._programs = Programs(functools.partial(_compiled, _totals, objective))
+
+    def means(self, params: Tree, state: Tree) -> dict[str, float]:
+        objective, placement = self._objective, self.placement
+        sums: Sums = {}
+        carry, seen = None, []
+        for loaded in self._data.batches(self._batching, placement.share):
+            if not loaded.rows:
+                continue
+            if self._batching.stateful and carry is None:
+                carry = placement.put(zero_carry(objective, self._data, loaded.rows), placement.for_rows(loaded.rows))
+            totals, for_host, carry = self._programs[loaded](placement.spread(loaded), params, state, carry)
+            totals, for_host = placement.fetch((totals, for_host))
+            sums = added(sums, totals)
+            seen += [for_host] if for_host else []
+            if not all(np.isfinite(part).all() for part in totals.values()):  # without jit, a bad label or id raises
+                objective.measure(
+                    placement.fetch(params), placement.fetch(state), loaded.whole(), train=False, key=None
+                )
+        if not sums and not seen:
+            raise ValueError("nothing in the data counts: it is empty, or every weight is 0")
+        scores, whole = means_of(sums), _joined(seen) if seen else ()
+        return {
+            name: scores[name] if name in scores else scoring.on_host(name, metric, *whole)
+            for name, metric in objective.metrics
+        }
 
 
 def zero_carry(objective: Objective, data: Data, rows: int) -> Tree:
@@ -146,6 +154,6 @@ def _totals(objective: Objective, batch: Batch, params: Tree, state: Tree, carry
     return stacked(totals), for_host, None if carry is None else module.next_carry(done)
 
 
-@functools.lru_cache(maxsize=2 * KEPT_PROGRAMS)
+@functools.lru_cache(maxsize=KEPT_BETWEEN_CALLS)
 def _compiled(f: Callable[..., Any], objective: Objective, rows: int, shape: Hashable) -> Callable[..., Any]:
     return Placement().jit(functools.partial(f, objective), rows)

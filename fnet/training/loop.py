@@ -129,9 +129,9 @@ def fit(
                 signals.stop(trainer.agreed_signal)
 
         def ask_callback() -> None:
-            if callback and trainer.awaits_verdict:
+            if trainer.awaits_verdict:
                 with trainer.asking():
-                    verdict = callback(trainer.run())
+                    verdict = callback and callback(trainer.run())
                     if any(workers.gathered(isinstance(verdict, bool | np.bool_) and bool(verdict))):
                         record.is_stopped = True
                         trainer.save()

@@ -47,18 +47,8 @@ def evaluated(iterate: Iterate, opt_state: Any, frozen: Collection[Path]) -> Tre
     return iterate
 
 
-def update(
-    optimizer: optax.GradientTransformation,
-    iterate: Iterate,
-    opt_state: Any,
-    loss: Array,
-    gradients: Tree,
-    loss_of: Callable[[Tree], Array],
-    frozen: Collection[Path],
-) -> tuple[Iterate, Any]:
-    """The next iterate and state."""
-    changes, opt_state = updates(optimizer, iterate, opt_state, loss, gradients, loss_of)
-    return _unless_frozen(frozen, iterate, optax.apply_updates(iterate, changes)), opt_state
+def applied(iterate: Iterate, changes: Iterate, frozen: Collection[Path]) -> Iterate:
+    return _unless_frozen(frozen, iterate, optax.apply_updates(iterate, changes))
 
 
 def updates(

@@ -1,7 +1,7 @@
 """Spreading batches over all devices, and copying everything else to each."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,8 +18,6 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     # A resumed run compiles again, and must get the same sums: no atomics, and no choice of algorithm by timing.
     "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0},
 }
-KEPT_PROGRAMS = 16
-"""Each shape of batch is compiled apart, so that those which have not come for long can be dropped."""
 
 
 class Placement:
@@ -90,8 +88,3 @@ class Placement:
             return np.array(leaf)
 
         return jax.tree.map(fetch_leaf, tree)
-
-
-def shape_of(loaded: Loaded) -> tuple[int, Hashable]:
-    """What decides a batch's program."""
-    return loaded.rows, tuple(leaf.shape[1:] for leaf in jax.tree.leaves(loaded.share))

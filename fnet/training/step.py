@@ -140,10 +140,10 @@ def step_of(
         )
         if "weight" in batch:  # if no row counts, none could stand in for the others
             gradients = jax.tree.map(lambda gradient: jnp.where(totals["loss"][1] > 0, gradient, 0), gradients)
-        params, opt_state = optimizing.update(
-            optimizer, params, opt_state, mean, gradients, lambda params: mean_loss(params)[0], frozen
+        changes, opt_state = optimizing.updates(
+            optimizer, params, opt_state, mean, gradients, lambda p: mean_loss(p)[0]
         )
-        return Step(params, after[0], opt_state, after[1], mean, totals)
+        return Step(optimizing.applied(params, changes, frozen), after[0], opt_state, after[1], mean, totals)
 
     return step
 

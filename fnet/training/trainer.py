@@ -18,8 +18,9 @@ from ..data.batches import Batch, Loaded, digest
 from ..data.iterables import Batches
 from . import evaluation, migration, optimizing, signature, workers
 from .checkpointer import Checkpointer
-from .placement import KEPT_PROGRAMS, Placement, shape_of
+from .placement import Placement
 from .plan import Plan
+from .programs import Programs
 from .record import Record, Run, added, means_of, stacked
 from .step import step_of, transformed
 
@@ -51,8 +52,10 @@ class Trainer:
         self._best: dict[str, Any] | None = None
         self._pending: deque[tuple[int, Loaded, Any]] = deque()
         self._has_warned = False
-        self._advance = functools.lru_cache(KEPT_PROGRAMS)(
-            functools.partial(_compile, plan, self._placement, self._frozen)
+        self._programs = Programs(functools.partial(_compile, plan, self._placement, self._frozen))
+        stateful = plan.batching.stateful
+        self._evaluator = plan.validation and evaluation.Evaluator(
+            plan.objective, plan.validation, plan.rows if stateful else plan.batching.size, stateful
         )
         if isinstance(plan.data, Batches) and len(set(workers.gathered(digest(plan.data.first)))) > 1:
             raise ValueError("fit: the workers' first batches differ, but each needs the same ones; seed the shuffle")
@@ -84,7 +87,7 @@ class Trainer:
         else:
             self.agreed_signal = signal
         self.record.step += 1
-        self._arrays, self._carry, report = self._advance(*shape_of(loaded))(
+        self._arrays, self._carry, report = self._programs[loaded](
             self._placement.spread(loaded), self._arrays, self._carry, np.uint32(self.record.step), signals
         )
         self._pending.append((self.record.step, loaded, report))
@@ -98,12 +101,8 @@ class Trainer:
             raise ValueError(f"fit: nothing in the data counts in epoch {len(record.history) + 1}; it may be used up")
         scores = means_of(record.sums)
         figures = {name: scores[name] for name, _ in plan.objective.metrics if name in scores}
-        if plan.validation:
-            size = plan.rows if plan.batching.stateful else plan.batching.size
-            scores = evaluation.means(
-                plan.objective, self._placement, *weights, plan.validation, size, plan.batching.stateful
-            )
-            figures |= {f"val_{name}": score for name, score in scores.items()}
+        if self._evaluator:
+            figures |= {f"val_{name}": score for name, score in self._evaluator.means(*weights).items()}
         record.history.append({"epoch": len(record.history) + 1, **figures})
         record.batches, record.sums, self.awaits_verdict = 0, {}, True
         if plan.monitor and plan.monitor.best_epoch(record.history) == len(record.history):

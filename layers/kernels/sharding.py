@@ -44,8 +44,13 @@ def by_rows(tuned: Callable[..., Any], plain: Callable[..., Any], rows: Any, wei
         return plain(rows, weights)
     else:
         mesh, axes = jax.sharding.get_abstract_mesh(), BATCH_AXIS
-        if axes not in mesh.auto_axes or mesh.shape[axes] == 1 or first.shape[0] % mesh.shape[axes] != 0:
+        if axes not in mesh.auto_axes or mesh.shape[axes] == 1 or first.shape[0] < mesh.shape[axes]:
             return tuned(rows, weights)
+        if missing := -first.shape[0] % mesh.shape[axes]:  # shares must be equal, and rows do not affect one another
+            rows = jax.tree.map(
+                lambda x: lax.pad(x, x.dtype.type(0), [(0, missing, 0)] + [(0, 0, 0)] * (x.ndim - 1)), rows
+            )
+            return jax.tree.map(lambda y: y[: first.shape[0]], by_rows(tuned, plain, rows, weights))
     return jax.shard_map(
         tuned,
         mesh=mesh,

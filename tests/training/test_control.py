@@ -192,8 +192,9 @@ def test_a_run_that_a_callback_ended_stays_ended(tmp_path):
         return len(run.history) == 2
 
     options = {"checkpoint_dir": tmp_path, "callback": callback}
+    fit(checkpoint_dir=tmp_path)
     assert [len(fit(epochs=epochs, **options).history) for epochs in (1, 1, 9, 9)] == [1, 1, 2, 2]
-    assert asked == [1, 2]
+    assert asked == [2]
 
 
 def test_a_callback_that_was_killed_is_asked_again(tmp_path):

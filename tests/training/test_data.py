@@ -15,7 +15,7 @@ import pytest
 import fnet
 from fnet import losses
 from fnet.testing import assert_close
-from fnet.training import evaluation
+from fnet.training import programs
 
 from ..support import KEY, need_torch, normal
 
@@ -53,7 +53,19 @@ DATASETS = {
     "Hugging Face": lambda: datasets.Dataset.from_dict({"x": X, "y": Y}),
     "Hugging Face as NumPy": lambda: datasets.Dataset.from_list(EXAMPLES).with_format("numpy"),
 }
+
+
+class StartsOver:
+    def __iter__(self):
+        self.batches = in_batches()
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
 BATCHES = {
+    "an iterator that starts over": StartsOver,
     "a function": lambda: in_batches,
     "DataLoader": lambda: need_torch().utils.data.DataLoader(tensors(), 3),
     "Grain": lambda: grain.MapDataset.source(EXAMPLES).batch(3).map(dict),
@@ -198,11 +210,12 @@ def test_sequences_are_batched_by_length_in_a_few_widths(form):
     assert_close([entry["loss"] for entry in run.history], np.full(2, expected))
 
 
-def test_programs_for_shapes_that_have_passed_are_dropped(monkeypatch):
-    monkeypatch.setattr(evaluation, "_compiled", evaluation.functools.lru_cache(2)(evaluation._compiled.__wrapped__))
+def test_a_new_length_in_each_call_takes_bounded_memory(monkeypatch):
+    monkeypatch.setattr(programs, "SHAPES_BEFORE_CLEARING", 3)
+    monkeypatch.setattr(programs, "_shapes", set())
     weights, counts = TAGGER.init(KEY, ROWS[0][None]), []
-    for steps in range(3, 9):
+    for steps in range(3, 13):
         fnet.predict(TAGGER, *weights, normal(2, steps, 2))
         gc.collect()
         counts.append(len(jax.devices()[0].client.live_executables()))
-    assert counts[-1] <= counts[2]
+    assert counts[9] <= counts[3] < counts[5]
