@@ -44,7 +44,8 @@ class Batches:
             batch = _with_tuples(batch)
         elif isinstance(batch, list) and len(batch) == 1:
             batch = tuple(batch)
-        return batches.padded(batches.as_columns(batches.as_batch(batch)), {})
+        # A copy, since a step may still be reading it when the iterable fills the same buffer again.
+        return jax.tree.map(np.array, batches.padded(batches.as_columns(batches.as_batch(batch)), {}))
 
     def batch_count(self, batching: Batching) -> int | None:
         try:

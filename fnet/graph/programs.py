@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -99,5 +100,9 @@ def primitive_names(program: Any) -> frozenset[str]:
 def float_literals(program: Any) -> tuple[float, ...]:
     """The finite floating scalars that are written into a jaxpr."""
     literals = (v.val for e in equations(program) for v in e.invars if isinstance(v, core.Literal))
-    floats = (float(value) for value in literals if np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fV")
+    floats = (
+        float(value)
+        for value in literals
+        if np.ndim(value) == 0 and jnp.issubdtype(np.asarray(value).dtype, jnp.floating)
+    )
     return tuple(value for value in floats if np.isfinite(value))

@@ -13,6 +13,8 @@ import numpy as np
 from jax.extend import core
 from jax.extend.linear_util import StoreException
 
+from .programs import opened
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -169,5 +171,5 @@ def _is_filled(store: Any) -> bool:
 def _traced(f: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, dict[Any, Any]]:
     """The jaxpr of `f`, and the value of each of its inputs and constants."""
     closed = jax.make_jaxpr(f)(*operands)
-    program = next(core.jaxprs_in_params({"": closed}))
+    program = opened(closed)
     return program, dict(zip([*program.constvars, *program.invars], [*closed.consts, *operands], strict=True))

@@ -11,6 +11,7 @@ from jax.extend import core
 from ..core import trees
 from ..core.module import Module
 from ..core.scope import Layer
+from ..graph.programs import opened
 from . import calls
 from .table import Table
 
@@ -30,7 +31,7 @@ def summary(model: Module, x: Any, *, train: bool = False, **sides: Any) -> Tabl
             )[0]
         )
 
-    flops = _flops(jax.make_jaxpr(trace)(params, state).jaxpr)
+    flops = _flops(opened(jax.make_jaxpr(trace)(params, state)))
     rows = [
         {
             "layer": trees.dotted(call.path) or "(model)",

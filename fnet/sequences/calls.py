@@ -121,7 +121,7 @@ def acts_along_time(follower: Follower, x: Any) -> bool:
 
 
 def transformed(follower: Follower, transform: Callable[..., Any], f: Callable[..., Any], x: Any) -> Any:
-    """`transform(f)(x)`, such as `jax.checkpoint`. `f(x, enter)` gives `(y, aux)`, and follows `y` within `enter()`."""
+    """`transform(f)(x)`, such as `jax.checkpoint`. `f(follow)` gives `(follow(run), aux)`, where `run(x)` is y."""
     leaves, structure = jax.tree.flatten(x)
     tags, known = list(map(follower.tag_of, leaves)), len(follower.timelines)
     results: list[Tag] = []

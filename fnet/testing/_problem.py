@@ -11,6 +11,7 @@ from jax.extend import core
 
 from ..core.module import Module
 from ..core.trees import Tree, is_number_list
+from ..graph.programs import opened
 from ..layers.kernels.linear_map import pick, substitute
 
 CONCRETE_ONLY = (
@@ -62,7 +63,7 @@ class Problem:
             return max(found, default=0.0)
 
         try:
-            return search(jax.make_jaxpr(self)(inputs).jaxpr)
+            return search(opened(jax.make_jaxpr(self)(inputs)))
         except CONCRETE_ONLY:
             return 0.0
 

@@ -34,6 +34,8 @@ def total(name: str, metric: Metric, outputs: Any, y: Any, weight: Array | None,
     if weight is not None:  # targets that do not count may hold anything, such as -100 or NaN
         outputs = jax.tree.map(lambda output: _guarded(weight, output), outputs)
         y = jax.tree.map(lambda target: _where_counted(weight, target), y)
+    if isinstance(outputs, Stepped) and getattr(y, "shape", None) == outputs.values.shape:
+        y = Stepped(y, outputs.steps)  # the one target of the one output, even if the loss sums them apart
     call = _caller(name, metric, y is not None)
     if keywords := _lengths(metric, outputs, y):
         scored = call(*jax.tree.map(_cleared, (outputs, y)), **keywords)

@@ -16,6 +16,7 @@ from jax.extend import core
 from ..core import module, trees
 from ..core.module import Module
 from ..core.scope import Layer, Scope
+from ..graph.programs import opened
 from ..modules.attention import MultiHeadAttention
 from ..modules.basic import Dense, PReLU, Scale
 from ..modules.composition import Frozen, Remat
@@ -73,7 +74,7 @@ def row_orders(
         options: Any = {"train": False, "key": jax.random.key(0), "initializing": True, "observer": observe}
         return values_of(module.run(model, {}, {}, x, sides, **options)[0])
 
-    jaxpr = jax.make_jaxpr(run)(module.as_inputs(x)).jaxpr
+    jaxpr = opened(jax.make_jaxpr(run)(module.as_inputs(x)))
     read: dict[trees.Path, Any] = {}
     _follow(jaxpr, [IMAGE if variable.aval.ndim > 3 else None for variable in jaxpr.invars], layers, read)  # type: ignore[attr-defined]
     orders = {}
@@ -114,7 +115,7 @@ def _follow(jaxpr: Any, inputs: list[Any], layers: list[Any], read: dict[trees.P
             read[path] = [now if _agree(old, now) else UNKNOWN for old, now in zip(read.get(path, given), given[:2])]
             results = [_after_layer(layer, given[0], out.aval.shape) for out in equation.outvars]
         elif equation.primitive.name == "jit":
-            results = _follow(equation.params["jaxpr"].jaxpr, given, layers, read)
+            results = _follow(opened(equation.params["jaxpr"]), given, layers, read)
         else:
             shapes = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
             results = [

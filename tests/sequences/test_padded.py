@@ -91,6 +91,7 @@ LOSSES = {
     "infinite on zeros": optax.losses.cosine_distance,
     "for each example": lambda out, y: jnp.abs(out - y).mean((1, 2)),
     "summing the targets apart": lambda out, y: (out * y).sum((1, 2)) / jnp.square(y).sum((1, 2)),
+    "totals": lambda out, y: jnp.square(out.sum(1) - y.sum(1)),
     "last step": lambda out, y: jnp.square(out - y)[:, -1],
 }
 

@@ -64,11 +64,12 @@ def folder(finished, tmp_path):
             "transform": lambda key, x, y: (x + jax.random.normal(key, x.shape), -y),
             "optimizer": optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau(patience=1)),
         },
+        {"data": {"x": X, "y": Y, "lengths": 1 + np.arange(20) % 3, "weight": np.arange(20) > 0}},
         {"optimizer": optax.lookahead(optax.sgd(0.1), 3, 0.5)},
         {"optimizer": optax.contrib.schedule_free_adamw(0.1)},
         {"data": [(x[: 1 + n % 3], y[: 1 + n % 3]) for n, (x, y) in enumerate(zip(X, Y))]},
     ],
-    ids=["early stopping", "stateful", "every control", "lookahead", "schedule-free", "ragged"],
+    ids=["early stopping", "stateful", "every control", "weights", "lookahead", "schedule-free", "ragged"],
 )
 def test_resuming_in_mid_epoch_is_exact(tmp_path, device_count, options):
     whole = fit(**options, checkpoint_dir=str(tmp_path), checkpoint_every=2)

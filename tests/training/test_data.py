@@ -64,7 +64,15 @@ class StartsOver:
         return next(self.batches)
 
 
+def in_one_buffer():
+    buffer = np.empty_like(X[:3])
+    for x, y in in_batches():
+        buffer[: len(x)] = x
+        yield buffer[: len(x)], y
+
+
 BATCHES = {
+    "one buffer": lambda: in_one_buffer,
     "an iterator that starts over": StartsOver,
     "a function": lambda: in_batches,
     "DataLoader": lambda: need_torch().utils.data.DataLoader(tensors(), 3),
