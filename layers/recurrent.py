@@ -206,7 +206,7 @@ def _run(
     (batch, length, _), hidden = x.shape, weights["wh"].shape[0]
     if carry is None:
         dtypes = {_cells.LSTM: (dtype, wide), _cells.GRU: (wide,)}.get(options.cell, (dtype,))
-        rows = jnp.zeros_like(x, wide).sum((1, 2))  # made from x, to be sharded like it
+        rows = jnp.zeros_like(x, wide)[:, :0].sum((1, 2))  # made from x, to be sharded like it
         carry = tuple(jnp.broadcast_to(rows[:, None], (batch, hidden)).astype(part) for part in dtypes)
     state = tuple(part.astype(wide) for part in carry)
     real = None if lengths is None else _inputs.real_steps(lengths, length)[..., None]

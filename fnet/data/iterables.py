@@ -47,6 +47,10 @@ class Batches:
         # A copy, since a step may still be reading it when the iterable fills the same buffer again.
         return jax.tree.map(np.array, batches.padded(batches.as_columns(batches.as_batch(batch)), {}))
 
+    def _rest(self, iterator: Iterator[Any]) -> Iterator[Batch]:
+        while (batch := next(iterator, None)) is not None:  # `for` would call `iter`, at which some start over
+            yield self._converted(batch)
+
     def batch_count(self, batching: Batching) -> int | None:
         try:
             return len(self._data)
@@ -103,14 +107,14 @@ class Batches:
             iterator.set_state(_restored(self.position))  # type: ignore[attr-defined]
         else:
             iterator = self._first_pass if is_fresh else self._begin()
-            remaining = itertools.chain([self.first] * is_fresh, map(self._converted, iterator))
+            remaining = itertools.chain([self.first] * is_fresh, self._rest(iterator))
             saved, self.digest = self.digest, 0
             for batch in itertools.islice(remaining, start):
                 self.digest = batches.digest(batch, self.digest)
             self.has_diverged = bool(start) and saved != self.digest
             return iterator, remaining
         self.digest = self.digest if start else 0
-        return iterator, map(self._converted, iterator)
+        return iterator, self._rest(iterator)
 
 
 def _is_one_shot(data: Any) -> bool:

@@ -52,7 +52,7 @@ def cached(f: Callable[..., Result]) -> Callable[..., Result]:
 
 def definition(name: str, params: Mapping[str, Any], shapes: Sequence[tuple[int, ...]]) -> Any:
     """If the operation is one of fnet's kernels, the jaxpr of its plain definition. Otherwise None."""
-    if name in ("custom_jvp_call", "shard_map"):
+    if name == "custom_jvp_call" or (name == "jit" and params["name"] == "fnet_kernel"):
         for equation in next(core.jaxprs_in_params(params)).eqns[-1:]:
             found = equation.params.get("name")
             if isinstance(found, Definition) and found.shapes == list(shapes):  # under vmap they differ

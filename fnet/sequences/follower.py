@@ -232,7 +232,8 @@ class Follower:
 
     def _is_singular_in_weights(self, operation: Operation, tags: list[Tag], program: Any) -> bool:
         """Whether the padding could put 0 · inf into the gradient of an operand that has no padding to clear."""
-        names = programs.primitive_names(program) if operation.name == "jit" else {operation.name}
+        is_call = operation.name == "jit" and program is operation.params["jaxpr"]  # and so no kernel
+        names = programs.primitive_names(program) if is_call else {operation.name}
         return (
             bool(names & SINGULAR)
             and any(tag.padded_axes for tag in tags)

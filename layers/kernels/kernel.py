@@ -66,9 +66,13 @@ class Kernel:
         plain = partial(self.plain, options)
         definition = Definition(plain, rows, weights)
         chosen = plain if engine == "plain" or unplannable else partial(self._tuned, options, definition)
-        if not self.rowwise:
+        if not (self.rowwise and sharding.may_be_spread(rows, weights)):
             return chosen(rows, weights)
-        return sharding.by_rows(lambda *share: definition.mark(chosen(*share)), plain, rows, weights)
+
+        def fnet_kernel(rows: Any, weights: Any) -> Any:
+            return definition.mark(sharding.by_rows(chosen, plain, rows, weights))
+
+        return jax.jit(fnet_kernel)(rows, weights)  # one equation, however the rows are shared out
 
     def _tuned(self, options: Any, definition: Definition, rows: Any, weights: Any) -> Any:
         structure: Any

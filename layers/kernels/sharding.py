@@ -27,6 +27,11 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike, like: Array) -> Array:
     return vary_alike((lax.full(shape, 0, dtype), like))[0]
 
 
+def may_be_spread(*trees: Any) -> bool:
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(trees)]
+    return not all(mesh.empty for mesh in (jax.sharding.get_abstract_mesh(), *meshes))
+
+
 def by_rows(tuned: Callable[..., Any], plain: Callable[..., Any], rows: Any, weights: Any) -> Any:
     """Runs `tuned` on each device's share of the rows, since XLA partitions its loops and reshapes badly.
 

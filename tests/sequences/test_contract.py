@@ -184,4 +184,3 @@ def test_many_random_models(first):
     print({kind: outcomes.count(kind) for kind in set(outcomes)})
     assert outcomes.count("refused") < 15
     assert outcomes.count("streamed") > 5
-    jax.clear_caches()
