@@ -111,6 +111,6 @@ def test_there_may_be_no_targets(loss):
 
 
 def test_another_librarys_layer_is_refused():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax can lag behind the newest JAX
     with pytest.raises(ValueError, match="Linear of flax, whose weights fnet would never train"):
         fnet.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)))
