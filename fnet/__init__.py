@@ -10,13 +10,14 @@ from .decoding import ctc_decode
 from .inspection.counting import summary
 from .inspection.hardware import devices
 from .inspection.timing import profile
+from .layers._engines import engine
 from .modules.attention import MultiHeadAttention, PositionEmbed
 from .modules.basic import Dense, Dropout, Embed, Flatten, PReLU, Scale
 from .modules.composition import Parallel, Remat, Residual, Sequential, freeze
 from .modules.convolution import Conv, ConvTranspose
 from .modules.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from .modules.pooling import AvgPool, GlobalAvgPool, MaxPool
-from .modules.recurrent import GRU, LSTM, RNN
+from .modules.recurrent import GRU, LSTM, RNN, Recurrent
 from .modules.resizing import Resize
 from .process import init_workers, tune_cpu
 from .sequences.padded import Padded, pad
@@ -54,6 +55,7 @@ __all__ = [
     "Parallel",
     "PositionEmbed",
     "RMSNorm",
+    "Recurrent",
     "Remat",
     "Residual",
     "Resize",
@@ -64,6 +66,7 @@ __all__ = [
     "Steps",
     "ctc_decode",
     "devices",
+    "engine",
     "evaluate",
     "fit",
     "freeze",

@@ -17,7 +17,7 @@ __all__ = ["accuracy", "binary_accuracy", "binary_cross_entropy", "cross_entropy
 
 
 def cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, label_smoothing: float = 0.0, ignore_index: int | None = None
+    logits: ArrayLike, labels: ArrayLike, *, label_smoothing: float = 0.0, ignore_index: int | None = None, engine: str = "auto"
 ) -> Array:
     """`-Σ p · log softmax(logits)` over the classes, in nats, where p is 1 at the label.
 
@@ -33,13 +33,14 @@ def cross_entropy(
     True
     """
     name, logits = "cross_entropy", _logits("cross_entropy", logits)
+    engine = _inputs.engine(name, engine)
     _inputs.within(name, "label_smoothing", label_smoothing, 0, 1)
     smoothing = label_smoothing if isinstance(label_smoothing, jax.Array) or label_smoothing else None
     if _inputs.array(labels).shape == logits.shape:
         if ignore_index is not None:
             raise ValueError(f"{name}: ignore_index is for integer labels, but these are probabilities")
         return _soft_cross_entropy(*_probabilities(name, logits, labels), smoothing)
-    return _cross_entropy(logits, *_classes(name, logits, labels, ignore_index), smoothing)
+    return _cross_entropy(logits, *_classes(name, logits, labels, ignore_index), smoothing, engine)
 
 
 def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
@@ -60,6 +61,7 @@ def ctc(
     output_lengths: ArrayLike | None = None,
     target_lengths: ArrayLike | None = None,
     blank: int = 0,
+    engine: str = "auto",
 ) -> Array:
     """Connectionist temporal classification (Graves et al., 2006): `-log Σ p(path)` over the paths that spell a row.
 
@@ -89,7 +91,7 @@ def ctc(
             f"ctc: row {blanks.any(1).argmax()} has the blank, {blank}, among its labels; if that is padding, give "
             "the labels as a fnet.Padded"
         )
-    return _ctc(logits, labels, output_lengths, target_lengths, blank)
+    return _ctc(logits, labels, output_lengths, target_lengths, blank, _inputs.engine("ctc", engine))
 
 
 def accuracy(logits: ArrayLike, labels: ArrayLike, *, ignore_index: int | None = None) -> Array:
@@ -169,31 +171,31 @@ def _smoothed(losses: Array, logits: Array, smoothing: Any) -> Array:
     return _weighted(1 - smoothing, losses) + _weighted(smoothing, evenly)
 
 
-@jax.jit
-def _cross_entropy(logits: Array, labels: Array, ignored: Array | None, smoothing: Any) -> Array:
+@partial(jax.jit, static_argnums=4)
+def _cross_entropy(logits: Array, labels: Array, ignored: Array | None, smoothing: Any, engine: str) -> Array:
     logits = _inputs.widen(logits if ignored is None else jnp.where(ignored[..., None], 0, logits))
-    losses = _smoothed(_negative_log_likelihood(logits, labels), logits, smoothing)
+    losses = _smoothed(_negative_log_likelihood(logits, labels, engine), logits, smoothing)
     return losses if ignored is None else jnp.where(ignored, 0, losses)
 
 
-def _negative_log_likelihood(logits: Array, labels: Array) -> Array:
+def _negative_log_likelihood(logits: Array, labels: Array, engine: str) -> Array:
     is_placed = any(jax.typeof(logits).sharding.spec) or any(jax.typeof(labels).sharding.spec)
     # A kernel needs a batch axis, and XLA overwrites logits with their gradient only in the product's own shape.
     if labels.ndim == 0 or (labels.ndim > 1 and not is_placed):
         rows = logits.reshape(labels.size, logits.shape[-1])
-        return _negative_log_likelihood(rows, labels.ravel()).reshape(labels.shape)
-    losses = negative_log_likelihood("auto", None, (logits, labels))
+        return _negative_log_likelihood(rows, labels.ravel(), engine).reshape(labels.shape)
+    losses = negative_log_likelihood(engine, None, (logits, labels))
     return losses * _inputs.nan_outside(labels, logits.shape[-1], losses.dtype)
 
 
-@partial(jax.jit, static_argnums=4)
-def _ctc(logits: Array, labels: Array, output_lengths: Array, target_lengths: Array, blank: int) -> Array:
+@partial(jax.jit, static_argnums=(4, 5))
+def _ctc(logits: Array, labels: Array, output_lengths: Array, target_lengths: Array, blank: int, engine: str) -> Array:
     (_, steps, classes), width = logits.shape, labels.shape[1]
     is_bad = _inputs.real_steps(target_lengths, width) & ((labels < 0) | (labels >= classes) | (labels == blank))
     logits = jnp.where(_inputs.real_steps(output_lengths, steps)[..., None], _inputs.widen(logits), 0)
     states = jax.lax.pad(labels, jnp.asarray(blank, labels.dtype), [(0, 0, 0), (1, min(width, 1), 1)])
     losses = alignments.negative_log_likelihood(
-        "auto", None, alignments.Rows(logits, states, output_lengths, target_lengths)
+        engine, None, alignments.Rows(logits, states, output_lengths, target_lengths)
     )
     for counts, most in ((output_lengths, steps), (target_lengths, width), (is_bad.sum(1), 0)):
         losses *= _inputs.nan_outside(counts, most + 1, losses.dtype)

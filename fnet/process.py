@@ -3,18 +3,17 @@
 import atexit
 import contextlib
 import ctypes
-import math
 import os
 import platform
 import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import jax
 
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+from .layers.kernels.native.cpu import usable_cores
+
 EXITED = "fnet/exited"
 """The key, in the store that JAX's workers share, under which one says that its program has ended."""
 GRACE_SECONDS = 5
@@ -41,24 +40,6 @@ def tune_cpu(*, devices: int | None = None) -> None:
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
         mallopt(M_ARENA_MAX, 1)  # other arenas map each large block afresh
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    own = [line.split(":", 2)[2].lstrip("/") for line in _read(OWN_CGROUPS).splitlines()]
-    for group in {parent for path in ["", *own] for parent in (Path(path), *Path(path).parents)}:
-        version_1 = (_read(CGROUPS / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period"))
-        quota = _read(CGROUPS / group / "cpu.max").split() or " ".join(version_1).split()
-        if len(quota) == 2 and quota[0].isdigit():  # otherwise "max" or -1
-            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
-    return cores
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
 
 
 def init_workers(*args: Any, **kwargs: Any) -> None:

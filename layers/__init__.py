@@ -7,7 +7,7 @@ from .convolution import conv, conv_transpose
 from .linear import dense, embed, gemm
 from .normalization import batch_norm, group_norm, layer_norm, local_response_norm, rms_norm
 from .pooling import adaptive_avg_pool, avg_pool, max_pool
-from .recurrent import gru, lstm, lstm_unit, rnn
+from .recurrent import gru, lstm, lstm_unit, recur, rnn
 from .regularization import dropout
 from .resizing import resize
 
@@ -33,6 +33,7 @@ __all__ = [
     "lstm_unit",
     "max_pool",
     "prelu",
+    "recur",
     "relu",
     "relu6",
     "resize",

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-ENGINES = ("auto", "plain")
+from . import _engines
+
 
 
 def array(x: Any) -> Array:
@@ -86,6 +87,12 @@ def optional(layer: str, what: str, value: Any, shape: Sequence[int | str]) -> A
 def one_of(layer: str, what: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{layer}: {what} is {value!r}, but needs one of {', '.join(map(repr, choices))}")
+
+
+def engine(layer: str, value: Any, others: Sequence[str] = ()) -> str:
+    """The engine to use, for one that a call names. Inside `with fnet.engine("plain")` it is that."""
+    one_of(layer, "engine", value, (*_engines.NAMES, *others))
+    return "plain" if _engines.chosen.value == "plain" else value
 
 
 def whole(layer: str, what: str, value: Any, least: int = 1) -> int:

@@ -27,12 +27,12 @@ def relu(x: ArrayLike, negative_slope: float = 0.0, *, keep_output: bool = False
     return _apply(_leaky, x, negative_slope)
 
 
-def prelu(x: ArrayLike, slope: ArrayLike) -> Array:
+def prelu(x: ArrayLike, slope: ArrayLike, *, engine: str = "auto") -> Array:
     """`relu` with a learned slope: a scalar, (1,), or (C,) for one a channel (He et al., 2015)."""
     x, slope = _inputs.floating("prelu", x), _inputs.array(slope)
     if slope.size != 1:
         _inputs.shaped("prelu", "slope", slope, x.shape[-1:])
-    return _apply(_prelu, x, slope)
+    return _apply(_prelu_by(_inputs.engine("prelu", engine)), x, slope)
 
 
 def relu6(x: ArrayLike) -> Array:
@@ -116,8 +116,12 @@ def _leaky(x: Array, slope: Array) -> Array:
     return jnp.where(x <= 0, slope * x, x)
 
 
-def _prelu(x: Array, slope: Array) -> Array:
-    return _leaky(x, expand("auto", x.shape, _inputs.leading(slope.astype(x.dtype).squeeze(), x.ndim)))
+@functools.cache
+def _prelu_by(engine: str) -> Callable[[Array, Array], Array]:
+    def prelu(x: Array, slope: Array) -> Array:
+        return _leaky(x, expand(engine, x.shape, _inputs.leading(slope.astype(x.dtype).squeeze(), x.ndim)))
+
+    return prelu
 
 
 def _exact_gelu(x: Array) -> Array:

@@ -54,7 +54,7 @@ def attention(
     [0.0, 0.5, 1.0]
     """
     name = "attention"
-    _inputs.one_of(name, "engine", engine, _inputs.ENGINES)
+    engine = _inputs.engine(name, engine)
     query = _inputs.shaped(name, "query", _inputs.floating(name, query, "query"), ("N", "T", "heads", "D"))
     batch, steps, heads, features = query.shape
     key = _inputs.shaped(name, "key", key, (batch, "S", heads, features))

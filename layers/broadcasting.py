@@ -21,7 +21,7 @@ def scale(
 
     `bias` has the shape of `factor`.
     """
-    _inputs.one_of("scale", "engine", engine, _inputs.ENGINES)
+    engine = _inputs.engine("scale", engine)
     x, factor = _inputs.floating("scale", x), _inputs.array(factor)
     start = max(x.ndim - factor.ndim, 0) if axis is None else _inputs.axis("scale", axis, x.ndim)
     if factor.shape != x.shape[start : start + factor.ndim]:
@@ -46,7 +46,7 @@ def broadcast(
     >>> broadcast(jnp.add, jnp.zeros((2, 3, 4)), jnp.ones((2, 4)), (0, 2)).shape
     (2, 3, 4)
     """
-    _inputs.one_of("broadcast", "engine", engine, _inputs.ENGINES)
+    engine = _inputs.engine("broadcast", engine)
     x, y = _inputs.array(x), _inputs.array(y)
     axes = tuple(_inputs.axis("broadcast", axis, x.ndim) for axis in np.atleast_1d(axes).tolist())
     if len(set(axes)) != len(axes) or len(axes) != y.ndim:

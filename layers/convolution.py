@@ -50,7 +50,7 @@ def conv(
     `padding` is an int, an int or a `(low, high)` pair for each axis, `"valid"`, `"causal"`, `"same"` (PyTorch's
     rule: `dilation·(k - 1)` in all, the odd one high) or `"same_upper"` (XLA's and TensorFlow's rule).
     """
-    x, groups = _checked_input("conv", x, groups, engine)
+    x, groups = _checked_input("conv", x, groups)
     w = _inputs.shaped("conv", "w", w, (*["k"] * (x.ndim - 2), x.shape[-1] // groups, "O"))
     if w.shape[-1] % groups:
         raise ValueError(f"conv: {groups} groups do not divide the {w.shape[-1]} output channels")
@@ -58,7 +58,7 @@ def conv(
     window = _window.resolve("conv", sizes, w.shape[:-2], stride, dilation, padding)
     _window.check_fits("conv", window, sizes)
     b = _inputs.optional("conv", "b", b, w.shape[-1:])
-    return _run(x, w, b, _conv, _Options(window, groups, sizes, b is None), engine)
+    return _run(x, w, b, _conv, _Options(window, groups, sizes, b is None), _inputs.engine("conv", engine))
 
 
 def conv_transpose(
@@ -80,17 +80,16 @@ def conv_transpose(
     `"causal"`, which cuts the high end, so that no output depends on a later input.
     """
     layer = "conv_transpose"
-    x, groups = _checked_input(layer, x, groups, engine)
+    x, groups = _checked_input(layer, x, groups)
     w = _inputs.shaped(layer, "w", w, (*["k"] * (x.ndim - 2), "O / groups", x.shape[-1]))
     window, sizes = _window.resolve_transposed(
         layer, x.shape[1:-1], w.shape[:-2], stride, dilation, padding, output_padding
     )
     b = _inputs.optional(layer, "b", b, (w.shape[-2] * groups,))
-    return _run(x, w, b, _conv_transpose, _Options(window, groups, sizes, b is None), engine)
+    return _run(x, w, b, _conv_transpose, _Options(window, groups, sizes, b is None), _inputs.engine(layer, engine))
 
 
-def _checked_input(layer: str, x: Any, groups: int, engine: str) -> tuple[Array, int]:
-    _inputs.one_of(layer, "engine", engine, _inputs.ENGINES)
+def _checked_input(layer: str, x: Any, groups: int) -> tuple[Array, int]:
     x, groups = _inputs.floating(layer, x), _inputs.whole(layer, "groups", groups)
     _window.spatial_rank(layer, x.shape)
     if x.shape[-1] % groups:

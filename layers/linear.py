@@ -17,7 +17,7 @@ from .kernels.matmul import matmul, matmul_plus_bias, repays_joining
 
 def dense(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, *, engine: str = "auto") -> Array:
     """`x @ w + b`, for `x` (..., in), `w` (in, out) and `b` (out,)."""
-    _inputs.one_of("dense", "engine", engine, _inputs.ENGINES)
+    engine = _inputs.engine("dense", engine)
     x = _inputs.floating("dense", x)
     if x.ndim == 0:
         raise ValueError("dense: x is a scalar, but needs shape (..., in)")
@@ -46,7 +46,7 @@ def gemm(
     engine: str = "auto",
 ) -> Array:
     """`alpha · a @ b + beta · c` on the last two axes, in the dtype of `a`. The other axes, and `c`, broadcast."""
-    _inputs.one_of("gemm", "engine", engine, _inputs.ENGINES)
+    engine = _inputs.engine("gemm", engine)
     a, b = _inputs.floating("gemm", a, "a"), _inputs.array(b)
     got = f"a has shape {a.shape} and b {b.shape}"
     if min(a.ndim, b.ndim) < 2:
@@ -79,16 +79,17 @@ def _gemm(a: Array, b: Array, c: Array | None, alpha: Any, beta: Any, flip_a: bo
     return y.astype(a.dtype)
 
 
-def embed(ids: ArrayLike, table: ArrayLike) -> Array:
+def embed(ids: ArrayLike, table: ArrayLike, *, engine: str = "auto") -> Array:
     """The rows of `table` (vocabulary, features) that the integers `ids` name.
 
     An id out of range raises, or gives NaN under `jit`.
     """
     table = _inputs.shaped("embed", "table", _inputs.floating("embed", table, "table"), ("vocabulary", "features"))
-    return _embed(_inputs.indices("embed", "id", ids, len(table), f"the table has {len(table)} rows"), table)
+    ids = _inputs.indices("embed", "id", ids, len(table), f"the table has {len(table)} rows")
+    return _embed(ids, table, _inputs.engine("embed", engine))
 
 
-@jax.jit
-def _embed(ids: Array, table: Array) -> Array:
-    rows = lookup("auto", None, ids, _inputs.widen(table))  # wide, because the gradient sums over every use of a row
+@partial(jax.jit, static_argnums=2)
+def _embed(ids: Array, table: Array, engine: str) -> Array:
+    rows = lookup(engine, None, ids, _inputs.widen(table))  # wide, because the gradient sums over every use of a row
     return (rows * _inputs.nan_outside(ids, len(table), rows.dtype)[..., np.newaxis]).astype(table.dtype)

@@ -41,7 +41,8 @@ def batch_norm(
     Returns:
         The output and the new statistics.
     """
-    x, scale, bias = _checked("batch_norm", x, scale, bias, engine, least_rank=2)
+    engine = _inputs.engine("batch_norm", engine)
+    x, scale, bias = _checked("batch_norm", x, scale, bias, least_rank=2)
     if not isinstance(stats, Mapping) or set(stats) != {"mean", "var"}:
         got = list(stats) if isinstance(stats, Mapping) else type(stats).__name__
         raise ValueError(f"batch_norm: stats is {got}, but needs to be a dict of 'mean' and 'var'")
@@ -56,12 +57,12 @@ def layer_norm(
     x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, *, eps: float = 1e-5, engine: str = "auto"
 ) -> Array:
     """Normalises `x` (..., C) over its last axis (Ba et al., 2016)."""
-    return _layer_norm(*_checked("layer_norm", x, scale, bias, engine), eps, True, engine)
+    return _layer_norm(*_checked("layer_norm", x, scale, bias), eps, True, _inputs.engine("layer_norm", engine))
 
 
 def rms_norm(x: ArrayLike, scale: ArrayLike | None, *, eps: float = 1e-5, engine: str = "auto") -> Array:
     """`x / sqrt(mean(x²) + eps) · scale` over the last axis (Zhang and Sennrich, 2019)."""
-    return _layer_norm(*_checked("rms_norm", x, scale, None, engine), eps, False, engine)
+    return _layer_norm(*_checked("rms_norm", x, scale, None), eps, False, _inputs.engine("rms_norm", engine))
 
 
 def group_norm(
@@ -79,7 +80,8 @@ def group_norm(
 
     `mask` is as in `batch_norm`. With `cont` (N, T), each of the sequences in a row is normalised on its own.
     """
-    x, scale, bias = _checked("group_norm", x, scale, bias, engine, least_rank=2)
+    engine = _inputs.engine("group_norm", engine)
+    x, scale, bias = _checked("group_norm", x, scale, bias, least_rank=2)
     if x.shape[-1] % _inputs.whole("group_norm", "groups", groups):
         raise ValueError(f"group_norm: {groups} groups do not divide the {x.shape[-1]} channels")
     mask = _inputs.optional("group_norm", "mask", mask, x.shape[:-1])
@@ -91,12 +93,11 @@ def local_response_norm(
     x: ArrayLike, size: int = 5, *, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Array:
     """`x · (k + alpha / size · Σx²)^-beta`, summed over `size` neighbouring channels (Krizhevsky et al., 2012)."""
-    x, _, _ = _checked("local_response_norm", x, None, None, "auto")
+    x, _, _ = _checked("local_response_norm", x, None, None)
     return _local_response_norm(x, alpha, beta, k, _inputs.whole("local_response_norm", "size", size))
 
 
-def _checked(layer: str, x: Any, scale: Any, bias: Any, engine: str, least_rank: int = 1) -> tuple[Array, Any, Any]:
-    _inputs.one_of(layer, "engine", engine, _inputs.ENGINES)
+def _checked(layer: str, x: Any, scale: Any, bias: Any, least_rank: int = 1) -> tuple[Array, Any, Any]:
     x = _inputs.floating(layer, x)
     if x.ndim < least_rank:
         raise ValueError(f"{layer}: x has shape {x.shape}, but needs ({'N, ' * (least_rank - 1)}..., C)")

@@ -39,8 +39,8 @@ def max_pool(
     x = _inputs.array(x)
     if not (_inputs.is_float(x) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise ValueError(f"max_pool: x is {x.dtype}, but needs a floating or integer dtype")
-    _, geometry = _resolve("max_pool", x, window, stride, padding, dilation, ceil_mode, engine)
-    return _max_pool(x, geometry, engine)
+    _, geometry = _resolve("max_pool", x, window, stride, padding, dilation, ceil_mode)
+    return _max_pool(x, geometry, _inputs.engine("max_pool", engine))
 
 
 def avg_pool(
@@ -59,7 +59,8 @@ def avg_pool(
     Padding counts as zeros unless `count_padding` is false. The overhang of `ceil_mode` never counts.
     """
     x = _inputs.floating("avg_pool", x)
-    asked, geometry = _resolve("avg_pool", x, window, stride, padding, dilation, ceil_mode, engine)
+    asked, geometry = _resolve("avg_pool", x, window, stride, padding, dilation, ceil_mode)
+    engine = _inputs.engine("avg_pool", engine)
     return _avg_pool(x, geometry, asked.padding if count_padding else ((0, 0),) * asked.rank, engine)
 
 
@@ -71,10 +72,9 @@ def adaptive_avg_pool(x: ArrayLike, size: Sizes, *, engine: str = "auto") -> Arr
 
 
 def _resolve(
-    layer: str, x: Array, size: Sizes, stride: Any, padding: Padding, dilation: Sizes, ceil_mode: bool, engine: str
+    layer: str, x: Array, size: Sizes, stride: Any, padding: Padding, dilation: Sizes, ceil_mode: bool
 ) -> tuple[Window, Window]:
     """The window as it was asked for, and with the overhang of ceil mode."""
-    _inputs.one_of(layer, "engine", engine, _inputs.ENGINES)
     _window.spatial_rank(layer, x.shape)
     sizes = x.shape[1:-1]
     asked = _window.resolve(layer, sizes, size, size if stride is None else stride, dilation, padding)

@@ -1,25 +1,41 @@
-"""The LSTM, the GRU and the Elman RNN, over whole sequences."""
+"""The LSTM, the GRU, the Elman RNN and users' own cells, over whole sequences."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from . import _cells, _inputs
-from ._cells import Blocks, Cell, Options, Steps, Weights
-from .kernels import cuda
-from .kernels import recurrent as tuned
+from ._cells import Blocks, CellFunction, Options, Steps, Weights
+from .kernels import cells, cuda, scan
+from .kernels.cpu import recurrent as native
 from .kernels.kernel import Kernel
 from .kernels.matmul import product
-from .kernels.scheduling import when_needed
+from .kernels.native.availability import self_check
 from .kernels.sharding import by_rows, vary_alike
 
 GPU_ENGINES = {"lstm": ("cudnn", "fused"), "gru": ("fused",)}
 """`"auto"` picks none of these, because none has passed its tests on a real GPU."""
+
+
+class _Kind(NamedTuple):
+    """`widens` says which parts of a default carry are at least float32. The others have the dtype of x."""
+
+    layer: str
+    function: CellFunction
+    gates: int
+    has_bh: bool
+    widens: tuple[bool, ...] = ()
+
+
+_LSTM = _Kind("lstm", _cells.lstm, 4, False, (False, True))
+_GRU = _Kind("gru", _cells.gru, 3, True, (True,))
 
 
 def lstm(
@@ -55,7 +71,7 @@ def lstm(
     """
     if carry is not None and (not isinstance(carry, tuple | list) or len(carry) != 2):
         raise ValueError(f"lstm: carry is a {type(carry).__name__}, but needs to be a pair (h, c)")
-    y, (h, c) = _recur("lstm", _cells.LSTM, x, weights, carry, cont, lengths, static, reverse, engine)
+    y, (h, c) = _recur(_LSTM, x, weights, carry, cont, lengths, static, reverse, engine)
     return y, (h, c)
 
 
@@ -81,7 +97,7 @@ def gru(
     memory, so by default it is at least float32.
     """
     state = None if carry is None else (carry,)
-    y, (h,) = _recur("gru", _cells.GRU, x, weights, state, cont, lengths, static, reverse, engine)
+    y, (h,) = _recur(_GRU, x, weights, state, cont, lengths, static, reverse, engine)
     return y, h
 
 
@@ -103,8 +119,62 @@ def rnn(
     """
     _inputs.one_of("rnn", "activation", activation, _cells.ELMAN)
     state = None if carry is None else (carry,)
-    y, (h,) = _recur("rnn", _cells.ELMAN[activation], x, weights, state, cont, lengths, static, reverse, engine)
+    kind = _Kind("rnn", _cells.ELMAN[activation], 1, False, (False,))
+    y, (h,) = _recur(kind, x, weights, state, cont, lengths, static, reverse, engine)
     return y, h
+
+
+def recur(
+    cell: CellFunction,
+    x: ArrayLike,
+    weights: Mapping[str, Any],
+    carry: Sequence[ArrayLike],
+    cont: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    static: ArrayLike | None = None,
+    reverse: bool = False,
+    *,
+    engine: str = "auto",
+) -> tuple[Array, Blocks]:
+    """A recurrence with your own cell, at the speed of the built-in ones. Other arguments are those of `lstm`.
+
+        state = cell(split(x·wx + static·ws + b), split(h·wh + bh), state)
+
+    Args:
+        cell: takes three tuples of (N, H) arrays, and gives the next state, whose first part is h, the output. One
+            that is not elementwise, closes over an array, or uses an operation that the native engine lacks
+            (docs/engines.md) runs as a `lax.scan`.
+        weights: `wx` (D, G·H), `wh` (H, G·H) and `b` (G·H,) for any number G of gates, and optionally `bh` (G·H,).
+        carry: the first state, a tuple of (N, H) arrays.
+
+    Returns:
+        Every step's h, (N, T, H), and the last state.
+
+    >>> def minimal_gru(from_x, from_h, state):
+    ...     z = jax.nn.sigmoid(from_x[0] + from_h[0])
+    ...     return (z * state[0] + (1 - z) * jnp.tanh(from_x[1] + from_h[1]),)
+    >>> weights = {"wx": jnp.ones((3, 8)), "wh": jnp.ones((4, 8)), "b": jnp.zeros(8)}
+    >>> y, (h,) = recur(minimal_gru, jnp.ones((2, 5, 3)), weights, (jnp.zeros((2, 4)),))
+    >>> y.shape, h.shape
+    ((2, 5, 4), (2, 4))
+    """
+    if not callable(cell):
+        raise ValueError(f"recur: cell is a {type(cell).__name__}, but needs to be a function")
+    if not isinstance(carry, tuple | list) or not carry:
+        raise ValueError(f"recur: carry is a {type(carry).__name__}, but needs to be a tuple of (N, H) arrays, h first")
+    gates, has_bh = 1, isinstance(weights, Mapping) and "bh" in weights
+    if isinstance(weights, Mapping) and "wh" in weights:
+        hidden, width = _inputs.shaped("recur", "wh", weights["wh"], ("H", "G·H")).shape
+        if not hidden or not width or width % hidden:
+            raise ValueError(f"recur: wh has shape {(hidden, width)}, but needs (H, G·H) for a whole number G of gates")
+        gates = width // hidden
+    kind = _Kind("recur", _hashable(cell), gates, has_bh)
+    return _recur(kind, x, weights, carry, cont, lengths, static, reverse, engine)
+
+
+def _hashable(cell: CellFunction) -> CellFunction:
+    """A callable object, which may hold arrays or change, is traced anew at each call."""
+    return cell if isinstance(cell, FunctionType | partial) else partial(cell)
 
 
 def lstm_unit(gates: ArrayLike, c: ArrayLike, cont: ArrayLike | None = None) -> tuple[Array, Array]:
@@ -123,14 +193,13 @@ def lstm_unit(gates: ArrayLike, c: ArrayLike, cont: ArrayLike | None = None) -> 
 @jax.jit
 def _lstm_unit(gates: Array, c: Array, cont: Array | None) -> tuple[Array, Array]:
     goes_on = None if cont is None else (cont != 0)[..., None]
-    state = _cells.restart((c.astype(_inputs.wide(gates.dtype)),), goes_on)
-    h, new_c = _cells.lstm_advance(_cells.lstm_gates(*jnp.split(_inputs.widen(gates), 4, -1)), state)
+    (old_c,) = _cells.restart((c.astype(_inputs.wide(gates.dtype)),), goes_on)
+    h, new_c = _cells.lstm_unit(tuple(jnp.split(_inputs.widen(gates), 4, -1)), old_c)
     return h.astype(gates.dtype), new_c.astype(c.dtype)
 
 
 def _recur(
-    layer: str,
-    cell: Cell,
+    kind: _Kind,
     x: Any,
     weights: Mapping[str, Any],
     carry: Any,
@@ -140,22 +209,33 @@ def _recur(
     reverse: bool,
     engine: str,
 ) -> tuple[Array, Blocks]:
-    _inputs.one_of(layer, "engine", engine, _inputs.ENGINES + GPU_ENGINES.get(layer, ()))
+    layer = kind.layer
+    engine = _inputs.engine(layer, engine, GPU_ENGINES.get(layer, ()))
     x = _inputs.shaped(layer, "x", _inputs.floating(layer, x), ("N", "T", "D"))
     _check_gpu_engine(layer, engine, x, cont, static)
     batch, length, features = x.shape
     static = _inputs.optional(layer, "static", static, (batch, "S"))
-    weights = _checked_weights(layer, cell, weights, features, static)
+    weights = _checked_weights(kind, weights, features, static)
     if carry is not None:
         shape = (batch, weights["wh"].shape[0])
-        names = (f"the carry's {name}" for name in "hc")
+        names = (f"the carry's {name}" for name in state_names(len(carry)))
         carry = tuple(
             _inputs.shaped(layer, name, _inputs.floating(layer, part, name), shape) for name, part in zip(names, carry)
         )
     cont = _inputs.optional(layer, "cont", cont, (batch, length))
     if lengths is not None:
         lengths = _inputs.lengths(layer, lengths, batch, length)
-    return _run(x, weights, carry, cont, lengths, static, Options(cell, bool(reverse)), engine)
+    return _run(x, weights, carry, cont, lengths, static, kind, bool(reverse), engine)
+
+
+def state_names(count: int) -> list[str]:
+    return ["h", "c", *(f"c{index}" for index in range(2, count))][:count]
+
+
+@partial(jax.jit, static_argnums=1)
+def zero_rows(x: Array, hidden: int) -> Array:
+    """(N, hidden), in at least float32. They are made from x, to be sharded like it."""
+    return jnp.broadcast_to(jnp.zeros_like(x, _inputs.wide(x.dtype))[:, :0].sum((1, 2))[:, None], (x.shape[0], hidden))
 
 
 def _check_gpu_engine(layer: str, engine: str, x: Array, cont: Any, static: Any) -> None:
@@ -172,10 +252,8 @@ def _check_gpu_engine(layer: str, engine: str, x: Array, cont: Any, static: Any)
         raise ValueError(f"{layer}: engine {engine!r} {problem}; engine 'auto' has no such limit")
 
 
-def _checked_weights(
-    layer: str, cell: Cell, weights: Mapping[str, Any], features: int, static: Array | None
-) -> dict[str, Array]:
-    names = ["wx", "wh", "b"] + ["bh"] * (cell is _cells.GRU) + ["ws"] * (static is not None)
+def _checked_weights(kind: _Kind, weights: Mapping[str, Any], features: int, static: Array | None) -> dict[str, Array]:
+    layer, names = kind.layer, ["wx", "wh", "b"] + ["bh"] * kind.has_bh + ["ws"] * (static is not None)
     if not isinstance(weights, Mapping):
         raise ValueError(f"{layer}: weights is a {type(weights).__name__}, but needs to be a dict of {names}")
     if missing := [name for name in names if name not in weights]:
@@ -183,15 +261,15 @@ def _checked_weights(
     if unused := [name for name in weights if name not in names]:
         hint = "; 'ws' needs the `static` input" if "ws" in unused else ""
         raise ValueError(f"{layer}: weights has {unused}, but only {names} are used{hint}")
-    hidden = _inputs.shaped(layer, "wh", weights["wh"], ("H", f"{cell.gates}H")).shape[0]
-    width = cell.gates * hidden
+    hidden = _inputs.shaped(layer, "wh", weights["wh"], ("H", f"{kind.gates}H")).shape[0]
+    width = kind.gates * hidden
     shapes = {"wh": (hidden, width), "wx": (features, width), "b": (width,), "bh": (width,)}
     if static is not None:
         shapes["ws"] = (static.shape[1], width)
     return {name: _inputs.shaped(layer, name, weights[name], shapes[name]) for name in shapes if name in names}
 
 
-@partial(jax.jit, static_argnums=(6, 7))
+@partial(jax.jit, static_argnums=(6, 7, 8))
 def _run(
     x: Array,
     weights: dict[str, Array],
@@ -199,15 +277,15 @@ def _run(
     cont: Array | None,
     lengths: Array | None,
     static: Array | None,
-    options: Options,
+    kind: _Kind,
+    reverse: bool,
     engine: str,
 ) -> tuple[Array, Blocks]:
     dtype, wide = x.dtype, _inputs.wide(x.dtype)
-    (batch, length, _), hidden = x.shape, weights["wh"].shape[0]
+    length, hidden = x.shape[1], weights["wh"].shape[0]
     if carry is None:
-        dtypes = {_cells.LSTM: (dtype, wide), _cells.GRU: (wide,)}.get(options.cell, (dtype,))
-        rows = jnp.zeros_like(x, wide)[:, :0].sum((1, 2))  # made from x, to be sharded like it
-        carry = tuple(jnp.broadcast_to(rows[:, None], (batch, hidden)).astype(part) for part in dtypes)
+        dtypes = [wide if widens else dtype for widens in kind.widens]
+        carry = tuple(zero_rows(x, hidden).astype(part) for part in dtypes)
     state = tuple(part.astype(wide) for part in carry)
     real = None if lengths is None else _inputs.real_steps(lengths, length)[..., None]
     if lengths is not None:
@@ -215,25 +293,41 @@ def _run(
         real |= jnp.isnan(spoil)[..., None]  # type: ignore[operator]
         x, state = (jnp.where(real, x, 0) * spoil[..., None].astype(dtype), tuple(part * spoil for part in state))
     from_static = None if static is None else product(static.astype(dtype), weights["ws"].astype(dtype))
-    steps = Steps(x, state, from_static, _goes_on(cont, real, options.reverse), real)
+    steps = Steps(x, state, from_static, _goes_on(cont, real, reverse), real)
     bh = weights["bh"].astype(wide) if "bh" in weights else None
     cast = Weights(weights["wx"].astype(dtype), weights["wh"].astype(dtype), weights["b"].astype(wide), bh)
-    y, state = _by_engine(engine, options, steps, cast)
+    y, state = _by_engine(engine, kind, reverse, steps, cast)
     return y, tuple(after.astype(before.dtype) for after, before in zip(state, carry))
 
 
-def _by_engine(engine: str, options: Options, steps: Steps, weights: Weights) -> tuple[Array, Blocks]:
+def _by_engine(engine: str, kind: _Kind, reverse: bool, steps: Steps, weights: Weights) -> tuple[Array, Blocks]:
     """The GPU engines are imported on demand, to keep `import fnet` quick."""
+    function, h = partial(_checked_step, kind), steps.state[0]
+    cell = cells.derive(function, kind.gates, len(steps.state), h.shape, h.dtype)
+    if cell is None:  # not through a `Kernel`, whose functions may close over no array
+        return _scan(function, kind.gates, reverse, steps, weights)
+    options = Options(function, cell, reverse)
     if engine == "fused":
         from .kernels import fused
 
         x = cuda.required(steps.x, "engine 'fused' needs an NVIDIA GPU, but this program is for another platform")
-        return Kernel(_plain, fused.forward, fused.backward)(engine, options, steps._replace(x=x), weights)
+        kernel = Kernel(_plain, *scan.as_passes(fused.forward, fused.backward), opaque=True)
+        return kernel(engine, options, steps._replace(x=x), weights)
     if engine == "cudnn" and steps.x.size and weights.wh.size:
         from .kernels import cudnn
 
         return by_rows(partial(cudnn.run, options), partial(_plain, options), steps, weights)
-    return _kernel("plain" if steps.x.shape[1] == 1 else engine, options, steps, weights)  # one step has no loop
+    return _kernel(engine if steps.x.dtype.itemsize > 1 else "plain", options, steps, weights)
+
+
+def _checked_step(kind: _Kind, from_x: Blocks, from_h: Blocks, state: Blocks) -> Blocks:
+    new = kind.function(from_x, from_h, state)
+    shapes = [jnp.shape(part) for part in new] if isinstance(new, tuple | list) else None
+    if shapes != [part.shape for part in state]:
+        got = f"a {type(new).__name__}" if shapes is None else f"arrays of shapes {shapes}"
+        needs = f"a tuple of {len(state)} of shape {state[0].shape}, like the carry"
+        raise ValueError(f"{kind.layer}: the cell gave {got}, but needs to give {needs}")
+    return tuple(jnp.asarray(after, before.dtype) for after, before in zip(new, state))
 
 
 def _goes_on(cont: Array | None, real: Array | None, reverse: bool) -> Array | None:
@@ -248,7 +342,11 @@ def _goes_on(cont: Array | None, real: Array | None, reverse: bool) -> Array | N
 
 
 def _plain(options: Options, steps: Steps, weights: Weights) -> tuple[Array, Blocks]:
-    cell, dtype = options.cell, steps.x.dtype
+    return _scan(options.function, options.cell.gates, options.reverse, steps, weights)
+
+
+def _scan(function: CellFunction, gates: int, reverse: bool, steps: Steps, weights: Weights) -> tuple[Array, Blocks]:
+    dtype = steps.x.dtype
     steps, weights = vary_alike((steps, weights))
 
     def step(state: Blocks, inputs: tuple[Array, Array | None, Array | None]) -> tuple[Blocks, Array]:
@@ -260,12 +358,30 @@ def _plain(options: Options, steps: Steps, weights: Weights) -> tuple[Array, Blo
             from_x += steps.from_static
         if weights.bh is not None:
             from_h += weights.bh[None]
-        kept = cell.activate(tuple(jnp.split(from_x, cell.gates, 1)), tuple(jnp.split(from_h, cell.gates, 1)))
-        return _cells.finish_step(cell, kept, state, real)
+        # What a cell makes of the padding must not reach a gradient, even if it is NaN.
+        arguments = (*jnp.split(from_x, gates, 1),), (*jnp.split(from_h, gates, 1),), state
+        new = function(*(_cells.hold(blocks, lax.stop_gradient(blocks), real) for blocks in arguments))
+        return _cells.hold(new, state, real), _cells.restart(new, real)[0]
 
     inputs = jax.tree.map(lambda a: a.swapaxes(0, 1), (steps.x, steps.goes_on, steps.real))
-    state, y = lax.scan(step, steps.state, inputs, reverse=options.reverse)
+    state, y = lax.scan(step, steps.state, inputs, reverse=reverse)
     return y.swapaxes(0, 1).astype(dtype), state
 
 
-_kernel = Kernel(_plain, tuned.forward, lambda options, *rest: when_needed(partial(tuned.backward, options), *rest))
+_kernel = Kernel(_plain, *scan.as_passes(native.forward, native.backward), opaque=True)
+
+
+@self_check
+def _agrees_with_plain() -> bool:
+    """Sizes that leave ragged edges, and are enough for two threads."""
+    random = np.random.default_rng(0)
+    shapes = {"x": (13, 21, 19), "wx": (19, 4 * 53), "wh": (53, 4 * 53), "b": (4 * 53,)}
+    arrays = {name: random.uniform(-0.3, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+
+    def results(arrays: dict[str, Any], engine: str) -> Any:
+        y, pull_back = jax.vjp(partial(lstm, lengths=np.arange(9, 22), engine=engine), arrays.pop('x'), arrays)
+        return y, pull_back(y)
+
+    on_cpu = jax.device_put(arrays, jax.local_devices(backend="cpu")[0])
+    ours, plain = (jax.tree.leaves(jax.jit(results, static_argnums=1)(on_cpu, engine)) for engine in ("auto", "plain"))
+    return all(np.allclose(a, b, 1e-3, 1e-4) for a, b in zip(ours, plain))

@@ -43,7 +43,7 @@ def resize(
         antialias: widen the linear or cubic filter when shrinking, as Pillow does.
         border: what a filter reads outside the image: `"replicate"`, or `"constant"` for `fill`.
     """
-    _inputs.one_of("resize", "engine", engine, _inputs.ENGINES)
+    engine = _inputs.engine("resize", engine)
     x = _inputs.array(x)
     mode = checked_mode(x, method, sampling, antialias, border)
     sizes, factors = checked_sizes(x, size, factor)

@@ -1,6 +1,5 @@
 """`summary`: shapes, parameters and arithmetic by layer, without running anything."""
 
-import dataclasses
 import math
 from collections import Counter
 from typing import Any
@@ -10,8 +9,8 @@ from jax.extend import core
 
 from ..core import trees
 from ..core.module import Module
-from ..core.scope import Layer
 from ..graph.programs import opened
+from ..layers._engines import engine
 from . import calls
 from .table import Table
 
@@ -25,11 +24,8 @@ def summary(model: Module, x: Any, *, train: bool = False, **sides: Any) -> Tabl
     recorded: list[calls.Call] = []
 
     def trace(params: Any, state: Any) -> None:
-        recorded.extend(
-            calls.record(
-                model, params, state, x, {"train": train, **sides}, lambda layer: calls.map_wrapped(layer, _plain)
-            )[0]
-        )
+        with engine("plain"):  # tuned paths rearrange the arithmetic
+            recorded.extend(calls.record(model, params, state, x, {"train": train, **sides})[0])
 
     flops = _flops(opened(jax.make_jaxpr(trace)(params, state)))
     rows = [
@@ -43,12 +39,6 @@ def summary(model: Module, x: Any, *, train: bool = False, **sides: Any) -> Tabl
         for index, call in enumerate(recorded)
     ]
     return Table(rows, [f"state: {sum(leaf.size for leaf in jax.tree.leaves(state)):,} values"])
-
-
-def _plain(layer: Layer) -> Layer:
-    """Tuned paths rearrange the arithmetic, so the plain ones are counted."""
-    is_tuned = isinstance(layer, Module) and getattr(layer, "engine", None) == "auto"
-    return dataclasses.replace(layer, engine="plain") if is_tuned else layer
 
 
 def _flops(jaxpr: Any) -> Counter[str]:

@@ -6,17 +6,20 @@ from typing import Any
 
 import jax
 
+from ..layers.kernels.native import availability
 from .table import Table
 
 DRIVER = Path("/proc/driver/nvidia/gpus")
 
 
 def devices() -> Table:
-    """A row for each device. The notes give each NVIDIA GPU's properties, and say if JAX cannot use it."""
+    """A row for each device. The notes give the CPU's engine, and each NVIDIA GPU, even if JAX cannot use it."""
     seen = list(dict.fromkeys([*jax.devices(), *jax.local_devices(backend="cpu")]))
     rows = [{"device": str(d), "platform": d.platform, "kind": d.device_kind, "process": d.process_index} for d in seen]
     gpus = _nvidia_gpus()
-    notes = [f"JAX {jax.__version__}", *gpus]
+    cpu, explanation = availability.verdict()
+    engine = f"native ({explanation})" if cpu else f"portable, because {explanation}"
+    notes = [f"JAX {jax.__version__}", f"CPU engine: {engine}", *gpus]
     if all(device.platform != "gpu" for device in seen) and (gpus or any(DRIVER.glob("*"))):
         notes.append(
             "This machine has an NVIDIA GPU, but JAX cannot use it. Install fnet's cuda extra, or jax[cuda13], and "

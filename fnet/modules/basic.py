@@ -39,13 +39,14 @@ class Embed(Module):
     features: int
     _: KW_ONLY
     table_init: Initializer = jax.nn.initializers.normal(1.0)
+    engine: str = "auto"
 
     def forward(self, scope: Scope, x: Array) -> Array:
         shape = (
             _inputs.whole("Embed", "vocabulary", self.vocabulary),
             _inputs.whole("Embed", "features", self.features),
         )
-        return layers.embed(x, scope.param("table", shape, self.table_init))
+        return layers.embed(x, scope.param("table", shape, self.table_init), engine=self.engine)
 
 
 class Scale(Module):
@@ -75,10 +76,11 @@ class PReLU(Module):
     _: KW_ONLY
     per_channel: bool = False
     slope_init: Initializer = jax.nn.initializers.constant(0.25)
+    engine: str = "auto"
 
     def forward(self, scope: Scope, x: Array) -> Array:
         shape = (_inputs.channels("PReLU", x) if self.per_channel else 1,)
-        return layers.prelu(x, scope.param("slope", shape, self.slope_init))
+        return layers.prelu(x, scope.param("slope", shape, self.slope_init), engine=self.engine)
 
 
 class Dropout(Module):

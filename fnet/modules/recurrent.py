@@ -1,4 +1,4 @@
-"""Recurrent modules: stacks of `layers.lstm`, `layers.gru` or `layers.rnn`, in one direction or both."""
+"""Recurrent modules: stacks of `layers.lstm`, `gru`, `rnn` or `recur`, in one direction or both."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, replace
@@ -14,6 +14,8 @@ from ..core.module import Module
 from ..core.scope import Initializer, Scope
 from ..core.sealing import over_steps
 from ..layers import _inputs
+from ..layers._cells import CellFunction
+from ..layers.recurrent import state_names, zero_rows
 from ..sequences.steps import Steps
 from ._defaults import uniform
 
@@ -132,11 +134,11 @@ class _Direction(Module):
             scope.set_carry("started", jnp.ones_like(started))
             given = [_inputs.shaped(layer, f"the carry's {name}", part, shape) for name, part in zip(dtypes, given)]
             parts = [jnp.where(started, part, start.astype(part.dtype)) for part, start in zip(parts, given)]
-        return tuple(parts) if len(parts) > 1 else parts[0]
+        return tuple(parts) if len(parts) > 1 or isinstance(self.stack, Recurrent) else parts[0]
 
 
 class LSTM(_Recurrent):
-    """`layers.lstm`, stacked `layers` deep. See docs/reference.md for the options that all three share."""
+    """`layers.lstm`, stacked `layers` deep. See docs/reference.md for the options that all recurrent modules share."""
 
     def _cell(self, dtype: Any) -> Any:
         return functions.lstm, 4, ("b",), {"h": dtype, "c": _inputs.wide(dtype)}
@@ -157,3 +159,45 @@ class RNN(_Recurrent):
 
     def _cell(self, dtype: Any) -> Any:
         return partial(functions.rnn, activation=self.activation), 1, ("b",), {"h": dtype}
+
+
+class _OwnCell(Module):
+    """Puts these arguments before the shared ones."""
+
+    cell: CellFunction
+    hidden: int
+    gates: int = 3
+    states: int = 2
+
+
+class Recurrent(_Recurrent, _OwnCell):
+    """`layers.recur` with your own `cell(from_x, from_h, state)`, and the options of `LSTM`.
+
+    Attributes:
+        gates: how many arrays `from_x` and `from_h` each hold.
+        states: how many the state holds. A carry is a tuple of that many, and is at least float32.
+        hidden_bias: give `from_h` its own bias `bh`, for a cell that does not simply add it to `from_x`.
+
+    >>> def minimal_gru(from_x, from_h, state):
+    ...     z = jax.nn.sigmoid(from_x[0] + from_h[0])
+    ...     return (z * state[0] + (1 - z) * jnp.tanh(from_x[1] + from_h[1]),)
+    >>> params, _ = Recurrent(minimal_gru, 4, gates=2, states=1).init(jax.random.key(0), jnp.ones((2, 5, 3)))
+    >>> jax.tree.map(jnp.shape, params)
+    {'l0': {'b': (8,), 'wh': (4, 8), 'wx': (3, 8)}}
+    """
+
+    _: KW_ONLY
+    hidden_bias: bool = False
+
+    def _cell(self, dtype: Any) -> Any:
+        gates, states = _inputs.whole("Recurrent", "gates", self.gates), _inputs.whole("Recurrent", "states", self.states)
+        parts = dict.fromkeys(state_names(states), _inputs.wide(dtype))
+
+        def run(x: Array, weights: Any, carry: Any, **options: Any) -> Any:
+            if carry is None:
+                carry = (zero_rows(x, self.hidden),) * states
+            elif isinstance(carry, tuple | list) and len(carry) != states:
+                raise ValueError(f"Recurrent: carry has {len(carry)} arrays, but states is {states}")
+            return functions.recur(self.cell, x, weights, carry, **options)
+
+        return run, gates, ("b", "bh")[: 1 + self.hidden_bias], parts

@@ -1,25 +1,22 @@
 """The `"fused"` engine: the steps of an LSTM or a GRU in one GPU launch each way.
 
 Only the recurrence is in the kernel. The input's product and the weights' gradients are large products around it,
-and it keeps what the tuned scan keeps, so that the scan can stand in for it.
+and it keeps what the scan keeps, so that the scan can stand in for it.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._cells import Blocks, Options, Steps, Weights, finish_step, restart, step_back
+from .._cells import Blocks, Options, Steps, Weights, restart
 from .._inputs import widen
-from . import recurrent as scan
-from . import resident
+from . import resident, scan
 from .cuda import asks_for_full_precision
-from .matmul import product
-from .recurrent import History
 from .resident import ROWS, UNITS
+from .scan import Gradients, History
 from .sharding import vary_alike
 
 
@@ -65,65 +62,52 @@ def _gate_matrices(options: Options, weights: Weights) -> Array:
     return _filled(weights.wh.reshape(hidden, options.cell.gates, hidden), UNITS, 1, UNITS)
 
 
-def _forward(options: Options, steps: Steps, weights: Weights) -> tuple[tuple[Array, Blocks], History]:
+def _forward(options: Options, steps: Steps, weights: Weights) -> tuple[Array, Blocks, History]:
     cell = options.cell
 
     def step(multiply: Any, state: Blocks, bh: Blocks | None, from_x: Blocks, masks: Any) -> tuple[Blocks, Any]:
         goes_on, real = masks
         state = restart(state, goes_on)
         from_h = multiply(state[:1])
-        kept = cell.activate(from_x, from_h if bh is None else tuple(map(jnp.add, from_h, bh)))
-        after, y = finish_step(cell, kept, state, real)
-        return after, (y, kept, state[1:])
+        return scan.step(cell, from_x, from_h if bh is None else tuple(map(jnp.add, from_h, bh)), state, real)
 
-    from_x = product(steps.x.swapaxes(0, 1), weights.wx) + scan.offset(steps, weights)[None]
-    from_x = _to_tiles(tuple(jnp.split(from_x, cell.gates, -1)))
+    from_x = _to_tiles(tuple(jnp.split(scan.from_inputs(steps, weights), cell.gates, -1)))
     bh = None
     if weights.bh is not None:
         bh = tuple(jnp.tile(_filled(part, UNITS)[:, None], (1, ROWS)) for part in jnp.split(weights.bh, cell.gates))
     like = from_x[0]
-    outputs = like, (like,) * cell.kept, (like,) * len(steps.state[1:])
+    outputs = like, History((like,) * cell.kept, (like,) * len(steps.state[1:]))
     matrices = _gate_matrices(options, weights).transpose(1, 2, 0)
     swept = resident.sweep(step, matrices, _to_tiles(steps.state), bh, from_x, _masks(steps), outputs, options.reverse)
-    state, (y, kept, rest) = _from_tiles(swept, steps)
-    y = y.swapaxes(0, 1).astype(steps.x.dtype)
-    return (y, state), (y, kept, rest)
+    state, (y, history) = _from_tiles(swept, steps)
+    return y.swapaxes(0, 1).astype(steps.x.dtype), state, history
 
 
 def _backward(
-    options: Options, steps: Steps, weights: Weights, history: History, cotangents: tuple[Array, Blocks]
-) -> tuple[Steps, Weights]:
-    cell, (y, kept, rest), (dy, d_state) = options.cell, history, cotangents
+    options: Options, steps: Steps, weights: Weights, y: Array, history: History, dy: Array, d_state: Blocks
+) -> Gradients:
+    cell, (kept, rest) = options.cell, history
 
     def step(multiply: Any, d_state: Blocks, _: None, inputs: Any, masks: Any) -> tuple[Blocks, Any]:
         (kept, state, dy), (goes_on, real) = inputs, masks
-        d_from_x, d_from_h, (dh, *d_rest) = step_back(cell, kept, state, real, d_state, dy)
+        d_from_x, d_from_h, (dh, *d_rest) = scan.step_back(cell, kept, state, real, d_state, dy)
         (through_wh,) = multiply(d_from_h)
         return restart((dh + through_wh, *d_rest), goes_on), (d_from_x, d_from_h)[: len(outputs)]
 
-    entering_h = scan.entering_h(steps, y, 0, y.shape[1], options.reverse)
+    entering_h = scan.entering_h(steps, y, options.reverse)
     inputs = _to_tiles((kept, (entering_h, *rest), dy.swapaxes(0, 1)))
-    outputs = ((inputs[-1],) * cell.gates,) * (1 if weights.bh is None else 2)
+    outputs = ((inputs[-1],) * cell.gates,) * (2 - cell.adds_products)
     matrix = _gate_matrices(options, weights)
     matrix = matrix.reshape(1, len(matrix), -1)
     swept = resident.sweep(step, matrix, _to_tiles(d_state), None, inputs, _masks(steps), outputs, not options.reverse)
     d_state, blocks = _from_tiles(swept, steps)
     d_from_x, d_from_h = (jnp.concatenate(blocks[side], -1) for side in (0, -1))
-    dx, d_static, d_weights = scan.gradients(steps, weights, steps.x.swapaxes(0, 1), entering_h, d_from_x, d_from_h)
-    return steps._replace(x=dx, state=d_state, from_static=d_static), d_weights
+    return scan.gradients(steps, weights, entering_h, d_state, d_from_x, d_from_h)
 
 
 def _or_scan(fused: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
-    """The scan takes over beyond the kernel's limits, and for second derivatives, since a kernel has no tangent."""
-
-    def run(options: Options, steps: Steps, weights: Weights, *rest: Any) -> Any:
-        if not takes(options, steps, weights):
-            return twin(options, steps, weights, *rest)
-        call = jax.custom_jvp(partial(fused, options))
-        call.defjvp(lambda inputs, tangents: jax.jvp(partial(twin, options), inputs, tangents))
-        return call(steps, weights, *rest)
-
-    return run
+    """The scan takes over beyond the kernel's limits."""
+    return lambda *args: (fused if takes(*args[:3]) else twin)(*args)
 
 
 forward, backward = _or_scan(_forward, scan.forward), _or_scan(_backward, scan.backward)

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
@@ -50,6 +51,7 @@ class Kernel:
         rowwise: whether each row of the outputs depends on that row of `rows` alone.
         predict: `-> outputs`, where there is a quicker way to them if no gradient is taken.
         learning: the `forward` and `backward` to use instead when a weight is differentiated.
+        opaque: whether JAX cannot differentiate `forward` and `backward`. Second derivatives then use `plain`.
     """
 
     plain: Callable[..., Any]
@@ -58,6 +60,7 @@ class Kernel:
     rowwise: bool = True
     predict: Callable[..., Any] | None = None
     learning: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+    opaque: bool = False
 
     def __call__(self, engine: str, options: Any, rows: Any, weights: Any = None) -> Any:
         sizes = [size for leaf in jax.tree.leaves((rows, weights)) for size in leaf.shape]
@@ -94,26 +97,41 @@ class Kernel:
             moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
             learns = any(moving[row_count:])
             forward, backward = self.learning if self.learning and learns else (self.forward, self.backward)
-            outputs, residuals = call(forward, inputs)
+
+            def of_moving(inputs: Arrays, values: Arrays) -> Arrays:
+                return jax.tree.leaves(call(self.plain, substitute(inputs, moving, values)))
+
+            def by_plain(inputs: Arrays) -> tuple[Any, Any]:
+                return call(self.plain, inputs), call(forward, lax.stop_gradient(inputs))[1]
+
+            outputs, residuals = self._differentiable(partial(call, forward), by_plain)(inputs)
             flat_outputs, output_tree = jax.tree.flatten(outputs)
             known, known_tree = jax.tree.flatten((inputs, residuals))
 
             def apply(known: Arrays, tangents: Arrays) -> Arrays:
                 inputs, _ = jax.tree.unflatten(known_tree, known)
+                return jax.jvp(partial(of_moving, inputs), (pick(inputs, moving),), (list(tangents),))[1]
 
-                def of_moving(values: Arrays) -> Arrays:
-                    return jax.tree.leaves(call(self.plain, substitute(inputs, moving, values)))
-
-                return jax.jvp(of_moving, (pick(inputs, moving),), (list(tangents),))[1]
-
-            def transpose(known: Arrays, cotangents: Arrays) -> Arrays:
+            def by_hand(known: Arrays, cotangents: Arrays) -> Arrays:
                 inputs, residuals = jax.tree.unflatten(known_tree, known)
                 gradients = call(backward, inputs, residuals, jax.tree.unflatten(output_tree, cotangents))
                 pairs = pick(list(zip(structure.flatten_up_to(gradients), inputs)), moving)
                 return [gradient.astype(value.dtype) for gradient, value in pairs]
 
+            def by_autodiff(known: Arrays, cotangents: Arrays) -> Arrays:
+                inputs, _ = jax.tree.unflatten(known_tree, known)
+                return jax.vjp(partial(of_moving, inputs), pick(inputs, moving))[1](list(cotangents))[0]
+
+            transpose = self._differentiable(by_hand, by_autodiff)
             types = [jax.typeof(output).to_tangent_aval() for output in flat_outputs]
             linear = LinearMap(apply, transpose, types, len(known))
             return outputs, jax.tree.unflatten(output_tree, linear(known, pick(tangents, moving)))
 
         return run(*sharding.vary_alike(inputs))
+
+    def _differentiable(self, f: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+        if not self.opaque:
+            return f
+        wrapped = jax.custom_jvp(lambda *args: f(*args))
+        wrapped.defjvp(partial(jax.jvp, twin))
+        return wrapped

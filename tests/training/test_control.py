@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import fnet
 from fnet import Padded, losses, process
+from fnet.layers.kernels.native import cpu
 from fnet.testing import assert_close
 
 from ..support import KEY, normal
@@ -234,7 +235,7 @@ def test_cores_are_counted_within_a_quota(tmp_path, monkeypatch, files, cores):
     for name, text in {"own": "0::/pod/job", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(process, "CGROUPS", tmp_path)
-    monkeypatch.setattr(process, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(process.os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert process.usable_cores() == cores
+    monkeypatch.setattr(cpu, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cpu, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cpu.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert cpu.usable_cores() == cores

@@ -1,0 +1,174 @@
+"""The forward pass of any elementwise cell."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from ..._cells import Options
+from ..cells import Cell
+from ..native.arrays import Array, Lanes, copy, first_lanes, vectors
+from ..native.builder import current
+from ..native.elementary import OPERATIONS
+from ..native.language import Value, ceil_div, lanes, loop, minimum, multiply_add, splat, where
+from ..native.launch import Machine, Plan
+from ..native.product import multiply, multiply_together, packed_shape, panel_vectors, panel_width
+from ..native.threads import tasks
+from .schedule import Group, Place, Sizes, alone_if_narrow, each_part, of, schedule
+
+UNPACKED_STEPS = 4  # so few rows and steps do not repay packing the weights
+DEPTH_UNROLL = 8
+
+
+class Workspace(NamedTuple):
+    """Products hold a vector of each gate in turn, so that a range of units is a range of columns.
+
+    `h` is the left side of a step's product. It has two sides, since a step writes it while others still read it.
+    """
+
+    x: Any
+    from_x: Any
+    from_h: Any
+    h: Any
+    state: Any
+
+
+def plan(options: Options, machine: Machine, inputs: Any, outputs: Any) -> Plan:
+    (steps, weights, _), cell = inputs, options.cell
+    times = schedule(options, machine, steps, outputs[0].shape[0])
+    sizes, scratch = times.sizes, times.scratch
+    columns = cell.gates * ceil_div(sizes.hidden, machine.lanes) * machine.lanes
+    space = Workspace(
+        x=scratch(times.slots, sizes.features),
+        from_x=scratch(times.slots, columns),
+        from_h=scratch(times.rows, columns),
+        h=scratch(2, times.rows, sizes.hidden),
+        state=scratch(cell.states, times.rows, sizes.hidden),
+    )
+    shapes = [(w.shape[0], *packed_shape(machine.cpu, machine.real, w.shape[1], columns)) for w in weights[:2]]
+    packed = [jax.ShapeDtypeStruct(shape, machine.real) for shape in shapes]
+    is_packed = sizes.batch * sizes.length > UNPACKED_STEPS
+    return Plan(cell, times.threads, (sizes, [shape[0] for shape in shapes]), (space, packed if is_packed else None))
+
+
+def body(cell: Cell, numbers: Any, inputs: Any, outputs: Any, scratch: Any) -> None:
+    (sizes, matrix_copies), (spaces, packed) = numbers, scratch
+    for target, source, depth, count in zip(packed or (), inputs[1], (sizes.features, sizes.hidden), matrix_copies):
+        _pack(cell, target, source, count, depth, sizes.hidden)
+    for index, part, space in each_part(sizes):
+        (steps, weights, ranking), results, matrices = of((inputs, outputs, packed), index)
+        for group in loop(part, sizes.groups, sizes.parts):
+            sweep = _Sweep(cell, sizes, Group(sizes, steps, ranking, group), steps, weights, matrices, of(spaces, space))
+            sweep.run(*results)
+
+
+def _pack(cell: Cell, packed: Array, matrices: Array, count: Value, depth: Value, hidden: Value) -> None:
+    blocks, most = ceil_div(depth, DEPTH_UNROLL), panel_vectors(current().cpu)
+    for task in tasks(count * blocks):
+        target, source, start = packed[task // blocks], matrices[task // blocks], task % blocks * DEPTH_UNROLL
+        for gate in loop(cell.gates):
+            for unit in loop(0, hidden, lanes()):
+                part, column = first_lanes(gate * hidden + unit, hidden - unit), unit // lanes() * cell.gates + gate
+                panel = target[column // most]
+                for k in loop(start, minimum(start + DEPTH_UNROLL, depth)):
+                    panel[k, Lanes(column % most * lanes())] = source[k, part]
+
+
+class _Sweep(NamedTuple):
+    """One group, through all its steps."""
+
+    cell: Cell
+    sizes: Sizes
+    group: Group
+    steps: Any
+    weights: Any
+    packed: Any
+    space: Workspace
+
+    def run(self, y: Array, last: Any, history: Any) -> None:
+        sizes, group, space = self.sizes, self.group, self.space
+        for r in tasks(group.size):
+            self._begin(r, y, history)
+        for chunk in loop(ceil_div(group.longest, sizes.chunk_steps)):
+            start, stop = group.chunk(chunk)
+            for slot, _, (_, n, t) in group.each_slot(start, stop):
+                copy(space.x[slot], self.steps.x[n, t], sizes.features)
+            if self.packed:
+                columns = self.cell.gates * ceil_div(sizes.hidden, lanes()) * lanes()
+                slots = group.slots(start, stop)
+                multiply_together(space.from_x, space.x, self.packed[0], slots, sizes.features, columns, False)
+            for _ in alone_if_narrow(sizes):
+                for step in loop(start, stop):
+                    self._step(step, group.slots(start, step), y, history)
+        for r in tasks(group.size):
+            for index, part in enumerate(last):
+                copy(part[group.row(r)], space.state[index, r], sizes.hidden)
+
+    def _begin(self, r: Value, y: Array, history: Any) -> None:
+        """Loads the row's first state, and clears its padding."""
+        n, goes_on = self.group.row(r), self.group.goes_on(r, 0)
+        for units in vectors(0, self.sizes.hidden):
+            self._set_state(r, 0, units, [where(goes_on, part[n, units], 0) for part in self.steps.state])
+        if self.steps.real is not None:
+            for t in loop(self.group.length(r), self.sizes.length):
+                for row in y[n, t], *(array[t, n] for part in history or () for array in part):
+                    copy(row, None, self.sizes.hidden)
+
+    def _set_state(self, r: Value, side: Any, units: Lanes, state: list[Value]) -> None:
+        for index, part in enumerate(state):
+            self.space.state[index, r, Lanes(units.start)] = part
+        self.space.h[side, r, Lanes(units.start)] = self.steps.x.rounded(state[0])
+
+    def _step(self, step: Value, slot: Value, y: Array, history: Any) -> None:
+        gates, space, most = self.cell.gates, self.space, panel_vectors(current().cpu)
+        for top, bottom, first, last in self.group.each_block(step, self.group.running(step), most // math.gcd(gates, most)):
+            h, from_h = space.h[step % 2].shifted(top), space.from_h.shifted(top)
+            if self.packed:
+                columns, panels = gates * ceil_div(last - first, lanes()) * lanes(), self.packed[1]
+                panels = panels.shifted(first * gates // panel_width())
+                multiply(from_h.shifted(0, first * gates), h, panels, bottom - top, self.sizes.hidden, columns, False)
+            else:
+                x, from_x = space.x.shifted(slot + top), space.from_x.shifted(slot + top)
+                self._multiply_unpacked(from_x, x, self.weights.wx, bottom - top, self.sizes.features, first, last)
+                self._multiply_unpacked(from_h, h, self.weights.wh, bottom - top, self.sizes.hidden, first, last)
+            for r in loop(top, bottom):
+                place, goes_on = self.group.place(r, step), self.group.goes_on(r, step + 1)
+                for units in vectors(first, last):
+                    state = self._advance(place, slot + r, units, y, history)
+                    self._set_state(r, (step + 1) % 2, units, [where(goes_on, part, 0) for part in state])
+
+    def _advance(self, place: Place, slot: Value, units: Lanes, y: Array, history: Any) -> Any:
+        (r, n, t), cell, space, from_x, from_h = place, self.cell, self.space, [], []
+        for gate in range(cell.gates):
+            column, natural = Lanes(units.start * cell.gates + gate * lanes()), units.shifted(gate * self.sizes.hidden)
+            from_x.append(space.from_x[slot, column] + self.weights.b[natural])
+            from_h.append(space.from_h[r, column])
+            if self.steps.from_static is not None:
+                from_x[-1] += self.steps.from_static[n, natural]
+            if self.weights.bh is not None:
+                from_h[-1] += self.weights.bh[natural]
+        state = [space.state[index, r, Lanes(units.start)] for index in range(cell.states)]
+        following, kept = cell.advance(OPERATIONS, from_x, from_h, state)
+        y[n, t, units] = following[0]
+        if history is not None:
+            for array, value in zip((*history.kept, *history.rest), (*kept, *state[1:])):
+                array[t, n, units] = value
+        return following
+
+    def _multiply_unpacked(
+        self, c: Array, a: Array, w: Array, rows: Value, depth: Value, first: Value, last: Value
+    ) -> None:
+        """Reads `w` once, in the order in which it lies."""
+        gates, whole = self.cell.gates, depth - depth % DEPTH_UNROLL
+        for unroll, start, stop in (DEPTH_UNROLL, 0, whole), (1, whole, depth):
+            for k in loop(start, stop, unroll):
+                for r in loop(rows):
+                    factors = [splat(a[r, k + offset]) for offset in range(unroll)]
+                    for gate in loop(gates):
+                        source = w.shifted(k, gate * self.sizes.hidden)
+                        for units in vectors(first, last):
+                            column = Lanes(units.start * gates + gate * lanes())
+                            total = where(k > 0, c[r, column], 0)
+                            for offset, factor in enumerate(factors):
+                                total = multiply_add(factor, source[offset, units], total)
+                            c[r, column] = total
