@@ -6,12 +6,14 @@ import jax
 
 import fnet
 
-from . import interfaces, layers, models, recurrent, report, sequences
+from . import cells, interfaces, layers, models, recurrent, report, sequences
 
-SUITES = {"models": models, "recurrent": recurrent, "layers": layers, "sequences": sequences, "interfaces": interfaces}
+SUITES = {
+    suite.__name__.split(".")[-1]: suite for suite in (models, recurrent, cells, layers, sequences, interfaces)
+}
 
 parser = argparse.ArgumentParser(
-    prog="python -m benchmarks", description="Times fnet, Flax, Equinox and PyTorch in turn."
+    prog="python -m benchmarks", description="Times fnet, Flax, Equinox, PyTorch and ONNX Runtime in turn."
 )
 parser.add_argument("suite", choices=SUITES, nargs="?", default="models")
 parser.add_argument("--match", default="", help="only the cases whose name matches this regular expression")

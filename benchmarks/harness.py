@@ -129,12 +129,22 @@ def check_agreement(case: Case, programs: list[Program]) -> None:
                 raise SystemExit(f"{case.name}: {first.library} and {other.library} differ by {error:.2g}")
 
 
+def settle() -> None:
+    """Waits, for up to a second, until the last library's threads have stopped spinning."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+
+
 def measure(programs: list[Program], seconds: float) -> None:
     """Takes turns, so that a machine's drift falls on all alike. A turn's first call is dropped if there are more."""
     for _ in range(ROUNDS):
         for program in programs:
             if sum(program.times) > 4 * seconds and len(program.times) >= 3:
                 continue
+            settle()
             times: list[float] = []
             while sum(times) < seconds / ROUNDS:
                 start = time.perf_counter()

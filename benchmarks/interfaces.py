@@ -67,21 +67,6 @@ def many_seeds(model: fnet.Module, shape: tuple[int, ...]) -> Iterator[Program]:
         )
 
 
-def streamed_step(hidden: int) -> Iterator[Program]:
-    model, x = fnet.LSTM(hidden), normal(1, 1, hidden)
-    params, _ = model.init(jax.random.key(0), x)
-    call = partial(jax.jit(model.stream), params, {}, model.zero_carry(x), x)
-    yield Program("fnet", call, [call()[0][0]])
-    if harness.HAS_TORCH:
-        import torch
-
-        from .peers import with_torch
-
-        cell, own_x = with_torch.build(model, params, 1, {"cont": torch.ones(())}).parts[0], with_torch.tensor(x[0])  # type: ignore[index]
-        theirs = torch.inference_mode()(partial(cell, own_x, (0 * own_x, 0 * own_x)))
-        yield Program("torch", theirs, [theirs()[0]])
-
-
 def gradient_check() -> Iterator[Program]:
     """5,120 elements in all. Each of our calls compiles afresh."""
     x = normal(4, 10, 20)
@@ -163,8 +148,6 @@ def cases(options: Namespace) -> Iterator[Case]:
         for *shape, hidden in ((16, 500, 16, 32), (16, 200, 64, 128), (32, 100, 128, 256)):
             yield Case(f"{kind.__name__} masks, {shape} to {hidden}", partial(with_masks, kind(hidden), tuple(shape)))
     yield Case("LSTM, 8 seeds under vmap", partial(many_seeds, fnet.LSTM(64), (16, 100, 32)))
-    for hidden in (32, 256, 1024):
-        yield Case(f"one streamed LSTM step of {hidden}", partial(streamed_step, hidden))
     for entry in (entry for entry in zoo.ENTRIES if entry.name in ("small CNN", "LeNet", "policy")):
         stop = threading.Event()
         yield Case(f"fit, {entry.name}", partial(loops, entry, 100, stop))
