@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 from . import _engines
 
 
-
 def array(x: Any) -> Array:
     """`x` as a JAX array, at no cost if it is one."""
     if isinstance(x, jax.Array):

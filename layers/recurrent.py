@@ -379,7 +379,7 @@ def _agrees_with_plain() -> bool:
     arrays = {name: random.uniform(-0.3, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
 
     def results(arrays: dict[str, Any], engine: str) -> Any:
-        y, pull_back = jax.vjp(partial(lstm, lengths=np.arange(9, 22), engine=engine), arrays.pop('x'), arrays)
+        y, pull_back = jax.vjp(partial(lstm, lengths=np.arange(9, 22), engine=engine), arrays.pop("x"), arrays)
         return y, pull_back(y)
 
     on_cpu = jax.device_put(arrays, jax.local_devices(backend="cpu")[0])

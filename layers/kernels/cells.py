@@ -40,7 +40,9 @@ class Cell(NamedTuple):
         return outputs[: self.gates], outputs[self.gates : 2 * self.gates], outputs[2 * self.gates :]
 
 
-def derive(function: Callable[..., Any], gates: int, states: int, shape: tuple[int, ...], dtype: np.dtype) -> Cell | None:
+def derive(
+    function: Callable[..., Any], gates: int, states: int, shape: tuple[int, ...], dtype: np.dtype
+) -> Cell | None:
     """None unless `function(from_x, from_h, state)` is elementwise, closes over no array, and uses known operations."""
 
     def with_gradient(arguments: Any, d_next: Any) -> Any:
@@ -57,7 +59,9 @@ def derive(function: Callable[..., Any], gates: int, states: int, shape: tuple[i
         return None
     nodes, state, following, gradients = graph.nodes, inputs[2 * gates :], outputs[:states], outputs[states:]
     kept = _worth_keeping(nodes, state, d_next, gradients)
-    return Cell(gates, states, Program(nodes, inputs, following + kept), Program(nodes, kept + state + d_next, gradients))
+    return Cell(
+        gates, states, Program(nodes, inputs, following + kept), Program(nodes, kept + state + d_next, gradients)
+    )
 
 
 def _worth_keeping(nodes: Sequence[Node], state: Values, d_next: Values, gradients: Values) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The backward pass of any elementwise cell."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,62 +10,74 @@ from ..cells import Cell
 from ..native.arrays import Array, Lanes, copy, either, local_matrix, vectors
 from ..native.builder import current
 from ..native.elementary import OPERATIONS
-from ..native.language import Value, Variable, ceil_div, full, loop, maximum, minimum, when, where
+from ..native.language import Value, Variable, ceil_div, full, lanes, loop, maximum, minimum, when, where
 from ..native.launch import Machine, Plan
-from ..native.product import as_panels, multiply, multiply_together, pack_transposed, packed_shape
-from ..native.product import panel_vectors, panel_width
+from ..native.product import (
+    PAIRS,
+    as_panels,
+    factor_dtype,
+    multiply,
+    multiply_together,
+    pack_transposed,
+    pack_vector,
+    packed,
+    panel_vectors,
+    panel_width,
+)
 from ..native.threads import tasks
 from ..scan import Gradients
 from .schedule import Group, Place, Sizes, alone_if_narrow, each_part, of, schedule
 
 SUMMED_ROWS = 16  # of a weight's gradient, in one task
+PAIRED_SLOTS = 8
 
 
 class Workspace(NamedTuple):
-    """All but `d_state` have a row for each slot. `x` later holds its gradient."""
+    """The first five have a row for each slot.
+
+    `pairs` has room for the first four again, with their slots in pairs, where products need that.
+    """
 
     x: Any
     h: Any
     d_from_x: Any
     d_from_h: Any
+    dx: Any
     d_state: Any
+    pairs: Any
 
 
 def plan(options: Options, machine: Machine, inputs: Any, outputs: Any) -> Plan:
     (steps, weights, *_), cell, wanted = inputs, options.cell, Gradients(*outputs)
     times = schedule(options, machine, steps, wanted.state[0].shape[0])
     sizes, scratch, width = times.sizes, times.scratch, weights.b.shape[-1]
-    space = Workspace(
-        x=scratch(times.slots, sizes.features),
-        h=scratch(times.slots, sizes.hidden),
-        d_from_x=scratch(times.slots, width),
-        d_from_h=None if cell.adds_products else scratch(times.slots, width),
-        d_state=scratch(cell.states, times.rows, sizes.hidden),
-    )
-
-    def packed(w: Any) -> jax.ShapeDtypeStruct:
-        shape = packed_shape(machine.cpu, machine.real, width, w.shape[1])
-        return jax.ShapeDtypeStruct((w.shape[0], *shape), machine.real)
+    factor = factor_dtype(machine, steps.x.dtype)
+    widths = sizes.features, sizes.hidden, width, None if cell.adds_products else width
+    x, h, d_from_x, d_from_h = (size and scratch(times.slots, size, dtype=factor) for size in widths)
+    dx, d_state = wanted.x and scratch(times.slots, sizes.features), scratch(cell.states, times.rows, sizes.hidden)
+    pairs = [size and scratch(ceil_div(times.slots, 2), size, dtype=PAIRS) for size in widths]
+    space = Workspace(x, h, d_from_x, d_from_h, dx, d_state, None if factor == machine.real else pairs)
 
     def for_other_parts(total: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((sizes.copies, sizes.parts - 1, *total.shape[1:]), total.dtype)
 
-    matrices = wanted.x and packed(weights.wx), packed(weights.wh)
+    wx, wh = (packed(machine, factor, w.shape[0], width, w.shape[1]) for w in weights[:2])
+    matrices = wanted.x and wx, wh
     numbers = sizes, [w.shape[0] for w in weights[:2]]
     return Plan(cell, times.threads, numbers, (space, matrices, jax.tree.map(for_other_parts, wanted.weights)))
 
 
 def body(cell: Cell, numbers: Any, inputs: Any, outputs: Any, scratch: Any) -> None:
-    (sizes, matrix_copies), (spaces, packed, other_sums), wanted = numbers, scratch, Gradients(*outputs)
+    (sizes, matrix_copies), (spaces, transposed, other_sums), wanted = numbers, scratch, Gradients(*outputs)
     width = cell.gates * sizes.hidden
-    for target, source, columns, count in zip(packed, inputs[1], (sizes.features, sizes.hidden), matrix_copies):
+    for target, source, columns, count in zip(transposed, inputs[1], (sizes.features, sizes.hidden), matrix_copies):
         if target is not None:
             panels = ceil_div(columns, panel_width())
             for task in tasks(count * panels):
                 index, first = task // panels, task % panels * panel_width()
                 pack_transposed(target[index, task % panels], source[index].shifted(first), width, columns - first)
     for index, part, space in each_part(sizes):
-        (steps, _, ranking, *saved), results, matrices = of((inputs, wanted, packed), index)
+        (steps, _, ranking, *saved), results, matrices = of((inputs, wanted, transposed), index)
         sums = either(part == 0, results.weights, of(of(other_sums, index), part - 1))
         has_sums = Variable(False)
         for group in loop(part, sizes.groups, sizes.parts):
@@ -128,9 +141,9 @@ class _Sweep(NamedTuple):
                 self._add_to_weights(results.weights, slots, width, has_sums.value)
                 has_sums.value = True
             if results.x is not None:
-                multiply_together(space.x, space.d_from_x, self.packed[0], slots, width, sizes.features, False)
+                multiply_together(space.dx, space.d_from_x, self.packed[0], slots, width, sizes.features, False)
                 for slot, _, (_, n, t) in group.each_slot(start, stop):
-                    copy(results.x[n, t], space.x[slot], sizes.features)
+                    copy(results.x[n, t], space.dx[slot], sizes.features)
         for r in tasks(group.size):
             for index, part in enumerate(results.state):
                 copy(part[group.row(r)], space.d_state[index, r], sizes.hidden, group.goes_on(r, 0))
@@ -150,6 +163,9 @@ class _Sweep(NamedTuple):
         (r, n, t), hidden, h = place, self.sizes.hidden, self.space.h[slot]
         if needs_x:
             copy(self.space.x[slot], self.steps.x[n, t], self.sizes.features)
+        if self.space.pairs is not None:  # a row of odd length needs a zero after it
+            for row in filter(None, (self.space.d_from_x, self.space.d_from_h)):
+                row[slot, Lanes((self.cell.gates * hidden - 1) // lanes() * lanes())] = full(0)
         goes_on = self.group.goes_on(r, step)
         with when(step == 0):
             copy(h, self.steps.state[0][n], hidden, goes_on)
@@ -175,7 +191,7 @@ class _Sweep(NamedTuple):
                     self._retreat(place, slot + r, units, goes_on, d_static)
 
     def _retreat(self, place: Place, slot: Value, units: Lanes, goes_on: Value, d_static: Array | None) -> None:
-        (r, n, t), space, whole = place, self.space, Lanes(units.start)
+        (r, n, t), space, whole = place, self.space, units.whole
         kept, rest = ([array[t, n, units] for array in part] for part in self.history)
         d_next = [where(goes_on, space.d_state[index, r, whole], 0) for index in range(self.cell.states)]
         d_next[0] += self.dy[n, t, units]
@@ -191,10 +207,16 @@ class _Sweep(NamedTuple):
                 d_static[n, columns] += d_from_x[gate]
 
     def _add_to_weights(self, sums: Any, slots: Value, width: Value, adds: Value) -> None:
-        one = local_matrix(1, 1)
-        one[0, Lanes(0)] = full(1)
-        space, sizes, ones = self.space, self.sizes, Array(one.address, (0, 0), one.dtype)
-        lefts = (space.x.T, sizes.features), (space.h.T, sizes.hidden), (ones, 1), (ones, 1)
-        for total, (left, rows), right in zip(sums, lefts, (space.d_from_x, self._d_from_h) * 2):
+        space, sizes, one = self.space, self.sizes, local_matrix(1, 1)
+        x, h, d_from_x, d_from_h = space.pairs or space[:4]
+        for target, source, columns in zip(space.pairs or (), space, (sizes.features, sizes.hidden, width, width)):
+            for task in tasks(ceil_div(slots, PAIRED_SLOTS)) if target else ():
+                start, stop = task * PAIRED_SLOTS, minimum((task + 1) * PAIRED_SLOTS, slots)
+                for part in vectors(0, columns):
+                    pack_vector(as_panels(target), part.start, start, stop, source, part)
+        ones = Array(one.address, (0, 0), x.dtype)
+        replace(one, strides=(1,), dtype=space.x.dtype)[Lanes(0)] = full(1)
+        lefts = (x.T, sizes.features), (h.T, sizes.hidden), (ones, 1), (ones, 1)
+        for total, (left, rows), right in zip(sums, lefts, (d_from_x, d_from_h or d_from_x) * 2):
             if total is not None:
                 multiply_together(_as_matrix(total, 2), left, as_panels(right), rows, slots, width, adds)

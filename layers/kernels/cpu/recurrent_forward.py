@@ -3,8 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
-
 from ..._cells import Options
 from ..cells import Cell
 from ..native.arrays import Array, Lanes, copy, first_lanes, vectors
@@ -12,7 +10,7 @@ from ..native.builder import current
 from ..native.elementary import OPERATIONS
 from ..native.language import Value, ceil_div, lanes, loop, minimum, multiply_add, splat, where
 from ..native.launch import Machine, Plan
-from ..native.product import multiply, multiply_together, packed_shape, panel_vectors, panel_width
+from ..native.product import factor_dtype, multiply, multiply_together, pack_vector, packed, panel_vectors, panel_width
 from ..native.threads import tasks
 from .schedule import Group, Place, Sizes, alone_if_narrow, each_part, of, schedule
 
@@ -38,40 +36,40 @@ def plan(options: Options, machine: Machine, inputs: Any, outputs: Any) -> Plan:
     times = schedule(options, machine, steps, outputs[0].shape[0])
     sizes, scratch = times.sizes, times.scratch
     columns = cell.gates * ceil_div(sizes.hidden, machine.lanes) * machine.lanes
+    is_packed = sizes.batch * sizes.length > UNPACKED_STEPS
+    factor = factor_dtype(machine, steps.x.dtype) if is_packed else machine.real
     space = Workspace(
-        x=scratch(times.slots, sizes.features),
+        x=scratch(times.slots, sizes.features, dtype=factor),
         from_x=scratch(times.slots, columns),
         from_h=scratch(times.rows, columns),
-        h=scratch(2, times.rows, sizes.hidden),
+        h=scratch(2, times.rows, sizes.hidden, dtype=factor),
         state=scratch(cell.states, times.rows, sizes.hidden),
     )
-    shapes = [(w.shape[0], *packed_shape(machine.cpu, machine.real, w.shape[1], columns)) for w in weights[:2]]
-    packed = [jax.ShapeDtypeStruct(shape, machine.real) for shape in shapes]
-    is_packed = sizes.batch * sizes.length > UNPACKED_STEPS
-    return Plan(cell, times.threads, (sizes, [shape[0] for shape in shapes]), (space, packed if is_packed else None))
+    panels = [packed(machine, factor, *w.shape[:2], columns) for w in weights[:2]] if is_packed else None
+    return Plan(cell, times.threads, (sizes, [w.shape[0] for w in weights[:2]]), (space, panels))
 
 
 def body(cell: Cell, numbers: Any, inputs: Any, outputs: Any, scratch: Any) -> None:
-    (sizes, matrix_copies), (spaces, packed) = numbers, scratch
-    for target, source, depth, count in zip(packed or (), inputs[1], (sizes.features, sizes.hidden), matrix_copies):
+    (sizes, matrix_copies), (spaces, panels) = numbers, scratch
+    for target, source, depth, count in zip(panels or (), inputs[1], (sizes.features, sizes.hidden), matrix_copies):
         _pack(cell, target, source, count, depth, sizes.hidden)
     for index, part, space in each_part(sizes):
-        (steps, weights, ranking), results, matrices = of((inputs, outputs, packed), index)
+        (steps, weights, ranking), results, matrices = of((inputs, outputs, panels), index)
         for group in loop(part, sizes.groups, sizes.parts):
-            sweep = _Sweep(cell, sizes, Group(sizes, steps, ranking, group), steps, weights, matrices, of(spaces, space))
+            sweep = _Sweep(
+                cell, sizes, Group(sizes, steps, ranking, group), steps, weights, matrices, of(spaces, space)
+            )
             sweep.run(*results)
 
 
-def _pack(cell: Cell, packed: Array, matrices: Array, count: Value, depth: Value, hidden: Value) -> None:
-    blocks, most = ceil_div(depth, DEPTH_UNROLL), panel_vectors(current().cpu)
+def _pack(cell: Cell, panels: Array, matrices: Array, count: Value, depth: Value, hidden: Value) -> None:
+    blocks = ceil_div(depth, DEPTH_UNROLL)
     for task in tasks(count * blocks):
-        target, source, start = packed[task // blocks], matrices[task // blocks], task % blocks * DEPTH_UNROLL
+        target, source, start = panels[task // blocks], matrices[task // blocks], task % blocks * DEPTH_UNROLL
         for gate in loop(cell.gates):
             for unit in loop(0, hidden, lanes()):
-                part, column = first_lanes(gate * hidden + unit, hidden - unit), unit // lanes() * cell.gates + gate
-                panel = target[column // most]
-                for k in loop(start, minimum(start + DEPTH_UNROLL, depth)):
-                    panel[k, Lanes(column % most * lanes())] = source[k, part]
+                part, column = first_lanes(gate * hidden + unit, hidden - unit), unit * cell.gates + gate * lanes()
+                pack_vector(target, column, start, minimum(start + DEPTH_UNROLL, depth), source, part)
 
 
 class _Sweep(NamedTuple):
@@ -92,7 +90,7 @@ class _Sweep(NamedTuple):
         for chunk in loop(ceil_div(group.longest, sizes.chunk_steps)):
             start, stop = group.chunk(chunk)
             for slot, _, (_, n, t) in group.each_slot(start, stop):
-                copy(space.x[slot], self.steps.x[n, t], sizes.features)
+                copy(space.x[slot], self.steps.x[n, t], sizes.features, pads=True)
             if self.packed:
                 columns = self.cell.gates * ceil_div(sizes.hidden, lanes()) * lanes()
                 slots = group.slots(start, stop)
@@ -116,12 +114,17 @@ class _Sweep(NamedTuple):
 
     def _set_state(self, r: Value, side: Any, units: Lanes, state: list[Value]) -> None:
         for index, part in enumerate(state):
-            self.space.state[index, r, Lanes(units.start)] = part
-        self.space.h[side, r, Lanes(units.start)] = self.steps.x.rounded(state[0])
+            self.space.state[index, r, units.whole] = part
+        h = state[0] if units.mask is None else where(units.mask, state[0], 0)
+        self.space.h[side, r, units.whole] = self.steps.x.rounded(h)
 
     def _step(self, step: Value, slot: Value, y: Array, history: Any) -> None:
         gates, space, most = self.cell.gates, self.space, panel_vectors(current().cpu)
-        for top, bottom, first, last in self.group.each_block(step, self.group.running(step), most // math.gcd(gates, most)):
+        # Unpacked weights stream best in long runs, so each thread then gets one block.
+        blocks = self.group.each_block(
+            step, self.group.running(step), most // math.gcd(gates, most), 8 if self.packed else 1
+        )
+        for top, bottom, first, last in blocks:
             h, from_h = space.h[step % 2].shifted(top), space.from_h.shifted(top)
             if self.packed:
                 columns, panels = gates * ceil_div(last - first, lanes()) * lanes(), self.packed[1]
@@ -147,7 +150,7 @@ class _Sweep(NamedTuple):
                 from_x[-1] += self.steps.from_static[n, natural]
             if self.weights.bh is not None:
                 from_h[-1] += self.weights.bh[natural]
-        state = [space.state[index, r, Lanes(units.start)] for index in range(cell.states)]
+        state = [space.state[index, r, units.whole] for index in range(cell.states)]
         following, kept = cell.advance(OPERATIONS, from_x, from_h, state)
         y[n, t, units] = following[0]
         if history is not None:

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from ..._cells import Options, Steps
 from ..native.arrays import pitch
-from ..native.language import Value, Variable, as_value, ceil_div, lanes, loop, minimum, when, where
+from ..native.language import Value, Variable, ceil_div, lanes, loop, minimum, when, where
 from ..native.launch import Machine
 from ..native.product import TILE_ROWS
 from ..native.threads import tasks, workspace
@@ -24,7 +25,7 @@ CACHED_BYTES = 2**19  # weights that stay in a core's own cache, beside a chunk'
 GROUP_ROWS = 8  # enough to keep a tile busy
 MOST_PARTS = 64
 # In multiply-adds of whole vectors, which take about a cycle each:
-THREAD_WORK = 100_000  # repays waking a thread
+THREAD_WORK = 30_000  # repays waking a thread
 STEP_WORK = 2_000  # repays the threads' meeting after a step
 
 
@@ -70,10 +71,14 @@ class Schedule(NamedTuple):
     def slots(self) -> int:
         return self.rows * self.sizes.chunk_steps
 
-    def scratch(self, *shape: int) -> jax.ShapeDtypeStruct:
+    @property
+    def workspaces(self) -> int:
+        return self.threads if self.sizes.splits_parts else 1
+
+    def scratch(self, *shape: int, dtype: np.dtype | None = None) -> jax.ShapeDtypeStruct:
         """An array for each workspace, with padded rows."""
-        spaces, real = self.threads if self.sizes.splits_parts else 1, self.machine.real
-        return jax.ShapeDtypeStruct((spaces, *shape[:-1], pitch(shape[-1], real)), real)
+        dtype = self.machine.real if dtype is None else dtype
+        return jax.ShapeDtypeStruct((self.workspaces, *shape[:-1], pitch(shape[-1], dtype)), dtype)
 
 
 def schedule(options: Options, machine: Machine, steps: Steps, copies: int) -> Schedule:
@@ -91,7 +96,8 @@ def schedule(options: Options, machine: Machine, steps: Steps, copies: int) -> S
     rows = ceil_div(batch, groups)
     chunk_steps = ceil_div(length, ceil_div(length, max(most_slots // rows, 1)))
 
-    work = copies * batch * length * (features + hidden) * width // machine.lanes
+    # One row takes as long as two, since it waits for the weights.
+    work = copies * max(batch, 2) * length * (features + hidden) * width // machine.lanes
     threads = max(min(machine.cores, work // THREAD_WORK), 1)
     step_threads = max(min(threads, max(rows, 2) * hidden * width // machine.lanes // STEP_WORK), 1)
     whole_tasks = copies * parts
@@ -172,14 +178,14 @@ class Group:
             for r in loop(self.running(step)):
                 yield first + r, step, self.place(r, step)
 
-    def each_block(self, step: Value, rows: Value, multiple: int) -> Iterator[tuple[Value, Value, Value, Value]]:
+    def each_block(self, step: Value, rows: Value, multiple: int, each: int = 8) -> Iterator[tuple[Value, ...]]:
         """Tasks that give the ranges of rows and of units of a step. A block's vectors are a multiple of `multiple`.
 
-        Rows are cut only if there are too few units for all threads, since each cut reads the weights again.
+        There are up to `each` for a thread. Rows are cut only if there are too few units for all threads, since each cut reads the weights again.
         """
         sizes = self._sizes
         pieces = ceil_div(sizes.hidden, multiple * lanes())
-        across = minimum(pieces, where(sizes.step_threads > 1, 8 * sizes.step_threads, 1))
+        across = minimum(pieces, where(sizes.step_threads > 1, each * sizes.step_threads, 1))
         down = minimum(ceil_div(sizes.step_threads, across), ceil_div(rows, TILE_ROWS))
         for task in tasks(across * down, backwards=step % 2 == 1):
             i, j = task % down, task // down
@@ -195,4 +201,4 @@ def each_part(sizes: Sizes) -> Iterator[tuple[Value, Value, Value]]:
 
 def alone_if_narrow(sizes: Sizes) -> Iterator[Value]:
     """One thread runs the body, unless its steps are worth sharing."""
-    return tasks(as_value(1), split=sizes.step_threads == 1)
+    return tasks(1, split=sizes.step_threads == 1)

@@ -15,13 +15,14 @@ _ELEMENTS = {"float16": "half", "float32": "float", "float64": "double"}
 
 
 class Lanes(NamedTuple):
-    """A vector's worth of an array's last axis, from `start`. Lanes that `mask` leaves out are not touched."""
+    """A vector's worth of an array's last axis, from `start`. Lanes outside `mask` are not touched, and read 0."""
 
     start: Index
     mask: Value | None = None
 
-    def at(self, start: Index) -> "Lanes":
-        return Lanes(start, self.mask)
+    @property
+    def whole(self) -> "Lanes":
+        return Lanes(self.start)
 
     def shifted(self, offset: Index) -> "Lanes":
         return Lanes(self.start + offset, self.mask)
@@ -138,8 +139,8 @@ def either(flag: Value, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: where(flag, a, b), yes, no)
 
 
-def copy(target: Array, source: Array | None, count: Index, keeps: Value | None = None) -> None:
-    """Copies a row. It writes zeros where there is no `source`, or `keeps` is false."""
+def copy(target: Array, source: Array | None, count: Index, keeps: Value | None = None, pads: bool = False) -> None:
+    """Copies a row. It writes zeros if there is no `source` or `keeps` is false, and with `pads` to a vector's end."""
     for part in vectors(0, count):
         value = full(0) if source is None else source[part]
-        target[part] = value if keeps is None else where(keeps, value, 0)
+        target[part.whole if pads else part] = value if keeps is None else where(keeps, value, 0)

@@ -21,7 +21,7 @@ def _machine(cpu: Cpu, triple: str | None) -> Any:
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(triple or llvm.get_process_triple())
     options = {"jit": True} if triple is None else {"reloc": "pic", "codemodel": "small"}
-    return target.create_target_machine(cpu.model, "" if cpu.is_x86 else "+neon", **options)
+    return target.create_target_machine(cpu.model, cpu.extras, **options)
 
 
 def _optimised(function: Function, machine: Any) -> Any:

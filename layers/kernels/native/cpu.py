@@ -17,6 +17,11 @@ class Cpu(NamedTuple):
     model: str
     vector_bytes: int
     registers: int
+    extras: str = ""
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return "avx512bf16" in self.extras
 
     @property
     def is_x86(self) -> bool:
@@ -24,8 +29,9 @@ class Cpu(NamedTuple):
 
 
 AVX512 = Cpu("AVX-512", "x86-64-v4", 64, 32)
+AVX512_BF16 = AVX512._replace(name="AVX-512 with BF16", extras="+avx512bf16")
 AVX2 = Cpu("AVX2", "x86-64-v3", 32, 16)
-NEON = Cpu("NEON", "generic", 16, 32)
+NEON = Cpu("NEON", "generic", 16, 32, "+neon")
 
 _AVX2_FEATURES = {"avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _AVX512_FEATURES = {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -44,7 +50,9 @@ def host() -> Cpu | None:
     features = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
     if not features >= _AVX2_FEATURES:
         return None
-    return AVX512 if features >= _AVX512_FEATURES and limit == "AVX512" else AVX2
+    if not features >= _AVX512_FEATURES or limit == "AVX2":
+        return AVX2
+    return AVX512_BF16 if "avx512bf16" in features else AVX512
 
 
 def usable_cores() -> int:

@@ -13,8 +13,22 @@ import numpy as np
 from . import compiler
 from .builder import Function, current, define
 from .cpu import CACHE_LINE
-from .language import Index, Value, Variable, address_of, as_value, call, constant, emit, loop, maximum, minimum
-from .language import on_stack, subroutine, when
+from .language import (
+    Index,
+    Value,
+    Variable,
+    address_of,
+    as_value,
+    call,
+    constant,
+    emit,
+    loop,
+    maximum,
+    minimum,
+    on_stack,
+    subroutine,
+    when,
+)
 from .launch import Launch
 from .threads import SPACING, Counter, wait_until
 
@@ -67,7 +81,9 @@ def _registered(kernel: Function) -> str:
 
 def handler(kernel: Function, has_huge_pages: bool) -> Function:
     serve = _serve_with_huge_pages if has_huge_pages else _serve
-    return define(kernel.cpu, np.dtype(np.float32), ["ptr"], lambda names: serve(Value("ptr", *names), address_of(kernel)))
+    return define(
+        kernel.cpu, np.dtype(np.float32), ["ptr"], lambda names: serve(Value("ptr", *names), address_of(kernel))
+    )
 
 
 def _at(base: Value, offset: Index) -> Value:

@@ -53,7 +53,9 @@ def prepare(body: Callable[..., None], machine: Machine, plan: Plan, inputs: Any
     (sizes, arrays), structure = zip(*map(jax.tree.flatten, (plan.sizes, (inputs, outputs, plan.scratch))))
     kinds = tuple((len(array.shape), np.dtype(array.dtype)) for array in arrays)
     strides = [
-        math.prod(array.shape[axis + 1 :]) * (size > 1) for array in arrays for axis, size in enumerate(array.shape[:-1])
+        math.prod(array.shape[axis + 1 :]) * (size > 1)
+        for array in arrays
+        for axis, size in enumerate(array.shape[:-1])
     ]
     function = _entry(body, plan.variant, machine.cpu, machine.real, structure, kinds)
     return Launch(function, plan.threads, [*map(int, sizes), *strides], jax.tree.leaves(plan.scratch))

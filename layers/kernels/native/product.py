@@ -2,19 +2,44 @@
 
 The right side is read as panels, `b[panel, k, column]`, each as wide as a tile. An element's terms are always added
 in the same order, so its bits do not depend on how rows and columns are shared out.
+
+Where the CPU multiplies bfloat16, it takes two terms at once. Panels then hold `PAIRS`, and the left side is either
+that or bfloat16 with a zero after each row of odd length.
 """
 
 from dataclasses import replace
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .arrays import Array, Lanes, either, first_lanes, local_matrix, vectors
 from .builder import current
 from .cpu import Cpu
-from .language import Index, Value, Variable, cases, ceil_div, full, lanes, loop, maximum, minimum, multiply_add
-from .language import shuffle, splat, subroutine, when, where, while_
+from .language import (
+    Index,
+    Value,
+    Variable,
+    call,
+    cases,
+    ceil_div,
+    emit,
+    full,
+    lanes,
+    loop,
+    maximum,
+    minimum,
+    multiply_add,
+    shuffle,
+    splat,
+    subroutine,
+    where,
+    while_,
+)
+from .launch import Machine
 from .threads import tasks
 
+PAIRS = np.dtype(np.uint32)
 TILE_ROWS = 6
 DEPTH_BLOCK = 256  # this much of a panel is used for all rows while it is in the cache
 ROW_BLOCK = 32 * TILE_ROWS  # and this many rows of the left side for all panels
@@ -29,15 +54,28 @@ def panel_width() -> int:
     return panel_vectors(current().cpu) * lanes()
 
 
-def packed_shape(cpu: Cpu, real: np.dtype, depth: int, columns: int) -> tuple[int, int, int]:
-    count = cpu.vector_bytes // real.itemsize
-    width = panel_vectors(cpu) * count
-    return ceil_div(columns, width), ceil_div(depth, count) * count, width
+def factor_dtype(machine: Machine, stored: np.dtype) -> np.dtype:
+    """The dtype for the left side of a product of arrays that are `stored` so."""
+    return stored if stored == jnp.bfloat16 and machine.cpu.multiplies_bfloat16 else machine.real
+
+
+def packed(machine: Machine, factor: np.dtype, copies: int, depth: int, columns: int) -> jax.ShapeDtypeStruct:
+    """Room for the panels of that many matrices."""
+    width, depth = panel_vectors(machine.cpu) * machine.lanes, ceil_div(depth, machine.lanes) * machine.lanes
+    depth, dtype = (depth // 2, PAIRS) if factor == jnp.bfloat16 else (depth, factor)
+    return jax.ShapeDtypeStruct((copies, ceil_div(columns, width), depth, width), dtype)
 
 
 def as_panels(b: Array) -> Array:
     """A matrix, read where it lies. Its rows must be padded to whole vectors."""
     return replace(b, strides=(panel_width(), *b.strides))
+
+
+def _add_product(left: Value, right: Value, total: Value) -> Value:
+    if left.type == total.type:
+        return multiply_add(left, right, total)
+    halves = (emit("<32 x bfloat>", f"bitcast {pairs} to <32 x bfloat>") for pairs in (left, right))
+    return call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *halves)
 
 
 def _tile(c: Array, a: Array, b: Array, height: int, width: int, depth: Value, adds: Value) -> None:
@@ -47,7 +85,7 @@ def _tile(c: Array, a: Array, b: Array, height: int, width: int, depth: Value, a
         for row, line in enumerate(sums):
             left = splat(a[row, k])
             for total, factor in zip(line, right):
-                total.value = multiply_add(left, factor, total.value)
+                total.value = _add_product(left, factor, total.value)
     for row, line in enumerate(sums):
         target = c[row]
         for vector, total in enumerate(line):
@@ -55,9 +93,15 @@ def _tile(c: Array, a: Array, b: Array, height: int, width: int, depth: Value, a
             target[part] = total.value + where(adds, target[part], 0)
 
 
-@subroutine
-def multiply(c: Array, a: Array, b: Array, rows: Value, depth: Value, columns: Value, adds: Value) -> None:
+def multiply(c: Array, a: Array, b: Array, rows: Value, depth: Value, columns: Value, adds: Index) -> None:
     """`c = a · b`, or with `adds`, `c += a · b`."""
+    if a.dtype != b.dtype:
+        a = Array(a.address, (a.strides[0] // 2, 1), PAIRS)
+    _multiply(c, a, b, rows, ceil_div(depth, 2) if b.dtype == PAIRS else depth, columns, adds)
+
+
+@subroutine
+def _multiply(c: Array, a: Array, b: Array, rows: Value, depth: Value, columns: Value, adds: Value) -> None:
     most = panel_vectors(current().cpu)
     edge = local_matrix(TILE_ROWS, most)
     for panel in loop(ceil_div(columns, panel_width())):
@@ -88,6 +132,23 @@ def multiply_together(c: Array, a: Array, b: Array, rows: Value, depth: Value, c
         multiply(c.shifted(row, column), a.shifted(row), b.shifted(panel), height, depth, width, adds)
 
 
+def _put(panel: Array, k: Value, column: Index, terms: list[Value]) -> None:
+    """The vectors of consecutive rows from `k`: an even number of them, from an even row, if the panel has pairs."""
+    if panel.dtype == PAIRS:
+        bits = [term.cast("bitcast", "i32") for term in terms]
+        k, terms = k // 2, [first >> 16 | second for first, second in zip(bits[::2], bits[1::2])]
+    for offset, term in enumerate(terms):
+        panel[k + offset, Lanes(column)] = term
+
+
+def pack_vector(panels: Array, column: Value, start: Index, stop: Value, source: Array, part: Lanes) -> None:
+    """Fills those rows of the vector at `column` with that `part` of the rows of `source`. `start` is even."""
+    panel, is_paired = panels[column // panel_width()], panels.dtype == PAIRS
+    for k in loop(start, stop, 1 + is_paired):
+        second = [where(k + 1 < stop, source[minimum(k + 1, stop - 1), part], 0)] if is_paired else []
+        _put(panel, k, column % panel_width(), [source[k, part], *second])
+
+
 def _transposed(square: list[Value]) -> list[Value]:
     """Each round interleaves the first half of the rows with the second."""
     half = lanes() // 2
@@ -104,5 +165,4 @@ def pack_transposed(panel: Array, source: Array, depth: Value, columns: Value) -
         for k in loop(0, depth, lanes()):
             part = first_lanes(k, depth - k)
             square = [source[minimum(column + lane, columns - 1), part] for lane in range(lanes())]
-            for offset, vector in enumerate(_transposed(square)):
-                panel[k + offset, Lanes(column)] = vector
+            _put(panel, k, column, _transposed(square))
