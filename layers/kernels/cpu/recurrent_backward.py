@@ -214,7 +214,7 @@ class _Sweep(NamedTuple):
                 start, stop = task * PAIRED_SLOTS, minimum((task + 1) * PAIRED_SLOTS, slots)
                 for part in vectors(0, columns):
                     pack_vector(as_panels(target), part.start, start, stop, source, part)
-        ones = Array(one.address, (0, 0), x.dtype)
+        ones = Array(one.address, (1, 0), x.dtype)
         replace(one, strides=(1,), dtype=space.x.dtype)[Lanes(0)] = full(1)
         lefts = (x.T, sizes.features), (h.T, sizes.hidden), (ones, 1), (ones, 1)
         for total, (left, rows), right in zip(sums, lefts, (d_from_x, d_from_h or d_from_x) * 2):

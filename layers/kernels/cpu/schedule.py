@@ -104,6 +104,8 @@ def schedule(options: Options, machine: Machine, steps: Steps, copies: int) -> S
     splits_parts = whole_tasks > 1 and whole_tasks >= step_threads and (is_small or whole_tasks % threads == 0)
     if splits_parts:
         threads, step_threads = min(threads, whole_tasks), 1
+    elif is_small and step_threads == 1:
+        threads = 1  # the others would wait through most of it
     shapes = batch, length, features, hidden, options.reverse, copies
     return Schedule(Sizes(*shapes, groups, parts, chunk_steps, splits_parts, step_threads), threads, machine)
 
@@ -181,7 +183,8 @@ class Group:
     def each_block(self, step: Value, rows: Value, multiple: int, each: int = 8) -> Iterator[tuple[Value, ...]]:
         """Tasks that give the ranges of rows and of units of a step. A block's vectors are a multiple of `multiple`.
 
-        There are up to `each` for a thread. Rows are cut only if there are too few units for all threads, since each cut reads the weights again.
+        There are up to `each` for a thread. Rows are cut only if there are too few units for all threads, since each
+        cut reads the weights again.
         """
         sizes = self._sizes
         pieces = ceil_div(sizes.hidden, multiple * lanes())

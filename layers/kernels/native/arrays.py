@@ -1,4 +1,4 @@
-"""Arrays in memory, as kernels see them. Narrow floats are widened as they are read, and rounded as they are written."""
+"""Arrays in memory, as kernels see them. Narrow floats are widened when read, and rounded when written."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -67,10 +67,11 @@ class Array:
         offset = sum((index * stride for index, stride in zip(offsets, self.strides)), as_value(0))
         return replace(self, address=emit("ptr", f"getelementptr {self._element}, {self.address}, {offset}"))
 
-    def prefetch(self, *index: Index) -> None:
-        """Asks for the cache line of an element, which need not exist."""
-        is_write, locality, is_data = (constant(number, "i32") for number in (0, 3, 1))
-        call("llvm.prefetch.p0", "void", self.shifted(*index).address, is_write, locality, is_data)
+    def pinned(self) -> "Array":
+        """The same, but LLVM keeps its address in a register, instead of deriving it from others in each iteration."""
+        place = on_stack("ptr")
+        emit("void", f"store volatile {self.address}, {place}")
+        return replace(self, address=emit("ptr", f"load volatile ptr, {place}"))
 
     def __getitem__(self, index: Any) -> Any:
         *outer, last = index if type(index) is tuple else (index,)
@@ -126,7 +127,17 @@ class Array:
         return value.cast("fptrunc", "half") if self.dtype.name == "float16" else value
 
 
-jax.tree_util.register_dataclass(Array, ["address", "strides"], ["dtype"])
+def _flatten(array: Array) -> tuple[Any, Any]:
+    """A stride of 1 is a part of the type, so that a subroutine can count on it."""
+    strides = [None if isinstance(stride, int) and stride == 1 else stride for stride in array.strides]
+    return (array.address, strides), array.dtype
+
+
+def _unflatten(dtype: np.dtype, parts: Any) -> Array:
+    return Array(parts[0], tuple(1 if stride is None else stride for stride in parts[1]), dtype)
+
+
+jax.tree_util.register_pytree_node(Array, _flatten, _unflatten)
 
 
 def local_matrix(rows: int, vector_count: int) -> Array:

@@ -41,7 +41,7 @@ from .threads import tasks
 
 PAIRS = np.dtype(np.uint32)
 TILE_ROWS = 6
-DEPTH_BLOCK = 256  # this much of a panel is used for all rows while it is in the cache
+DEPTH_BLOCK = 512  # this much of a panel is used for all rows while it is in the cache
 ROW_BLOCK = 32 * TILE_ROWS  # and this many rows of the left side for all panels
 
 
@@ -80,10 +80,13 @@ def _add_product(left: Value, right: Value, total: Value) -> Value:
 
 def _tile(c: Array, a: Array, b: Array, height: int, width: int, depth: Value, adds: Value) -> None:
     sums = [[Variable(full(0)) for _ in range(width)] for _ in range(height)]
+    most = panel_vectors(current().cpu)
+    panels = [b[panel].pinned() for panel in range(ceil_div(width, most))]
+    rows = [a[row] if isinstance(a.strides[0], int) else a[row].pinned() for row in range(height)]
     for k in loop(depth):
-        right = [b[k, Lanes(vector * lanes())] for vector in range(width)]
-        for row, line in enumerate(sums):
-            left = splat(a[row, k])
+        right = [panels[vector // most][k, Lanes(vector % most * lanes())] for vector in range(width)]
+        for row, line in zip(rows, sums):
+            left = splat(row[k])
             for total, factor in zip(line, right):
                 total.value = _add_product(left, factor, total.value)
     for row, line in enumerate(sums):
@@ -104,7 +107,15 @@ def multiply(c: Array, a: Array, b: Array, rows: Value, depth: Value, columns: V
 def _multiply(c: Array, a: Array, b: Array, rows: Value, depth: Value, columns: Value, adds: Value) -> None:
     most = panel_vectors(current().cpu)
     edge = local_matrix(TILE_ROWS, most)
-    for panel in loop(ceil_div(columns, panel_width())):
+    first = Variable(0)
+    for few in cases(rows, range(1, 3)):  # they need several panels at once to have enough independent sums
+        together = 4 // few
+        first.value = columns // (together * panel_width()) * together
+        for panel in loop(0, first.value, together):
+            for k in loop(0, maximum(depth, 1), DEPTH_BLOCK):
+                operands = c.shifted(0, panel * panel_width()), a.shifted(0, k), b.shifted(panel, k)
+                _tile(*operands, few, together * most, minimum(depth - k, DEPTH_BLOCK), adds | (k > 0))
+    for panel in loop(first.value, ceil_div(columns, panel_width())):
         count = minimum(columns - panel * panel_width(), panel_width())
         is_ragged = count % lanes() != 0
         for k in loop(0, maximum(depth, 1), DEPTH_BLOCK):
@@ -113,7 +124,7 @@ def _multiply(c: Array, a: Array, b: Array, rows: Value, depth: Value, columns: 
                 left = rows - row.value
                 height = where(left > TILE_ROWS, minimum((left + 1) // 2, TILE_ROWS), left)  # 8 rows are 4 and 4
                 corner = c.shifted(row.value, panel * panel_width())
-                operands = either(is_ragged, edge, corner), a.shifted(row.value, k), b[panel].shifted(k)
+                operands = either(is_ragged, edge, corner), a.shifted(row.value, k), b.shifted(panel, k)
                 for shape in cases((height - 1) * most + ceil_div(count, lanes()) - 1, range(TILE_ROWS * most)):
                     _tile(*operands, shape // most + 1, shape % most + 1, terms, goes_on & ~is_ragged)
                 for line in loop(where(is_ragged, height, 0)):
