@@ -8,9 +8,7 @@ import fnet
 
 from . import cells, interfaces, layers, models, recurrent, report, sequences
 
-SUITES = {
-    suite.__name__.split(".")[-1]: suite for suite in (models, recurrent, cells, layers, sequences, interfaces)
-}
+SUITES = {suite.__name__.split(".")[-1]: suite for suite in (models, recurrent, cells, layers, sequences, interfaces)}
 
 parser = argparse.ArgumentParser(
     prog="python -m benchmarks", description="Times fnet, Flax, Equinox, PyTorch and ONNX Runtime in turn."

@@ -17,7 +17,12 @@ __all__ = ["accuracy", "binary_accuracy", "binary_cross_entropy", "cross_entropy
 
 
 def cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, label_smoothing: float = 0.0, ignore_index: int | None = None, engine: str = "auto"
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    engine: str = "auto",
 ) -> Array:
     """`-Σ p · log softmax(logits)` over the classes, in nats, where p is 1 at the label.
 

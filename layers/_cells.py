@@ -46,6 +46,13 @@ def hold(new: Blocks, old: Blocks, real: Array | None) -> Blocks:
     return new if real is None else tuple(jnp.where(real, after, before) for after, before in zip(new, old))
 
 
+def backwards(x: Array, lengths: Array) -> Array:
+    """Each row's real steps in the opposite order, with the padding still last. x is (N, T, ...)."""
+    steps, last = jnp.arange(x.shape[1])[None], lengths[:, None] - 1
+    order = jnp.where(steps <= last, last - steps, steps)
+    return jnp.take_along_axis(x, order.reshape(order.shape + (1,) * (x.ndim - 2)), 1)
+
+
 class Steps(NamedTuple):
     """What an engine gets for each row. The masks are (N, T, 1)."""
 

@@ -174,7 +174,7 @@ def recur(
 
 def _hashable(cell: CellFunction) -> CellFunction:
     """A callable object, which may hold arrays or change, is traced anew at each call."""
-    return cell if isinstance(cell, FunctionType | partial) else partial(cell)
+    return cell if isinstance(cell, FunctionType | partial | jax.stages.Wrapped) else partial(cell)
 
 
 def lstm_unit(gates: ArrayLike, c: ArrayLike, cont: ArrayLike | None = None) -> tuple[Array, Array]:

@@ -61,7 +61,7 @@ def test_imports_run_one_way(name):
             assert LEVELS.get(other, 6) <= LEVELS[part], imported
             assert other != "testing" or part == "testing", imported
         if part == "layers":
-            assert dots or top in {"jax", "numpy", *sys.stdlib_module_names}, imported
+            assert dots or top in {"jax", "numpy", "llvmlite", *sys.stdlib_module_names}, imported
 
 
 def test_importing_changes_and_starts_nothing():
@@ -70,8 +70,9 @@ def test_importing_changes_and_starts_nothing():
         "import sys, jax, optax\n"
         "before, loaded = dict(jax.config.values), set(sys.modules)\n"
         "import fnet\n"
+        "new = set(sys.modules) - loaded\n"
         "assert before.items() <= jax.config.values.items()\n"
-        "assert not {'sklearn', 'torch', 'pynvml', 'pytest', 'fnet.testing', 'layers'} & (set(sys.modules) - loaded)\n"
+        "assert not {'llvmlite', 'sklearn', 'torch', 'pynvml', 'pytest', 'fnet.testing', 'layers'} & new\n"
         "fnet.tune_cpu(devices=3)\n"  # possible only before a backend has started
         "assert len(jax.devices('cpu')) == 3",
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -13,11 +14,13 @@ from .. import layers as functions
 from ..core.module import Module
 from ..core.scope import Initializer, Scope
 from ..core.sealing import over_steps
-from ..layers import _inputs
-from ..layers._cells import CellFunction
+from ..layers import _engines, _inputs
+from ..layers._cells import CellFunction, backwards
 from ..layers.recurrent import state_names, zero_rows
 from ..sequences.steps import Steps
 from ._defaults import uniform
+
+NARROW = 128  # up to this many units, one row's steps are too short for threads to share
 
 
 class _Recurrent(Module):
@@ -63,21 +66,42 @@ class _Recurrent(Module):
         directions = {"": False, "_reverse": True} if self.bidirectional else {"": self.reverse}
         depths = range(_inputs.whole(name, "layers", self.layers))
         carries = self._by_child(carry, [f"l{depth}{suffix}" for depth in depths for suffix in directions])
+        is_thin = x.shape[0] == 1 and self.hidden <= NARROW and self.engine == _engines.chosen.value == "auto"
+        is_paired = self.bidirectional and is_thin and carry is None
         for depth in depths:
             if depth and self.dropout and scope.train:
                 x = functions.dropout(x, self.dropout, scope.key())
-            outputs = []
-            for suffix, reverse in directions.items():
-                child, layer = f"l{depth}{suffix}", _Direction(replace(self, reverse=reverse), depth == 0, is_chunk)
-                y, carries[child] = scope(child, layer, x, steps=steps, carry=carries[child])
-                outputs.append(y)
-            x = jnp.concatenate(outputs, -1)
+            children = {
+                f"l{depth}{suffix}": _Direction(replace(self, reverse=reverse), depth == 0, is_chunk)
+                for suffix, reverse in directions.items()
+            }
+            if is_paired:
+                results = self._both_at_once(scope, children, x, steps)
+            else:
+                results = [scope(name, layer, x, steps=steps, carry=carries[name]) for name, layer in children.items()]
+            outputs, finals = zip(*results)
+            x, carries = jnp.concatenate(outputs, -1), carries | dict(zip(children, finals))
         if self.last:
-            finals = list(carries.values())[-len(directions) :]
             y = jnp.concatenate([jax.tree.leaves(final)[0] for final in finals], -1).astype(x.dtype)
         else:
             y = scope.pass_on(x, steps)
         return (y, carries if len(carries) > 1 else carries["l0"]) if self.return_carry else y
+
+    def _both_at_once(
+        self, scope: Scope, children: dict[str, "_Direction"], x: Array, steps: Steps | None
+    ) -> list[Any]:
+        """Both directions as one mapped call, which gives each a core. The second gets its steps in the other order."""
+        (lengths, cont), first = steps or Steps(), next(iter(children.values()))
+        flip = partial(jnp.flip, axis=1) if lengths is None else partial(backwards, lengths=lengths)
+        weights = [scope(name, _Weights(layer), x) for name, layer in children.items()]
+        if cont is not None:  # backwards, each boundary is met one step later
+            cont = jnp.stack([cont, jnp.concatenate([jnp.ones_like(cont[:, :1]), flip(cont)[:, :-1]], 1)])
+
+        def run(x: Array, weights: Any, cont: Array | None) -> Any:
+            return self._cell(x.dtype)[0](x, weights, None, cont=cont, lengths=lengths, static=first.static(scope))
+
+        y, carry = jax.vmap(run)(jnp.stack([x, flip(x)]), jax.tree.map(lambda *pair: jnp.stack(pair), *weights), cont)
+        return [(y, jax.tree.map(itemgetter(side), carry)) for side, y in enumerate((y[0], flip(y[1])))]
 
     def _by_child(self, carry: Any, children: list[str]) -> dict[str, Any]:
         if carry is None or (len(children) == 1 and not isinstance(carry, Mapping)):
@@ -99,11 +123,13 @@ class _Direction(Module):
     takes_static: bool
     is_chunk: bool
 
-    def forward(self, scope: Scope, x: Array, *, steps: Steps | None = None, carry: Any = None) -> tuple[Array, Any]:
-        stack, hidden = self.stack, self.stack.hidden
-        function, gates, biases, parts = stack._cell(x.dtype)
+    def static(self, scope: Scope) -> Array | None:
+        return scope.static if self.takes_static else None
+
+    def weights(self, scope: Scope, x: Array) -> dict[str, Array]:
+        stack, hidden, static = self.stack, self.stack.hidden, self.static(scope)
+        _, gates, biases, _ = stack._cell(x.dtype)
         default, width = uniform(hidden), gates * hidden
-        static = scope.static if self.takes_static else None
         weights = {
             "wx": scope.param("wx", (x.shape[-1], width), stack.w_init or default),
             "wh": scope.param("wh", (hidden, width), stack.wh_init or stack.w_init or default),
@@ -112,8 +138,13 @@ class _Direction(Module):
             weights[name] = scope.param(name, (width,), stack.b_init or default) if stack.bias else jnp.zeros(width)
         if static is not None:
             weights["ws"] = scope.param("ws", (static.shape[1], width), stack.w_init or default)
+        return weights
+
+    def forward(self, scope: Scope, x: Array, *, steps: Steps | None = None, carry: Any = None) -> tuple[Array, Any]:
+        stack, weights, static = self.stack, self.weights(scope, x), self.static(scope)
+        function, _, _, parts = stack._cell(x.dtype)
         if self.is_chunk:
-            carry = self._continued(scope, carry, (len(x), hidden), parts)
+            carry = self._continued(scope, carry, (len(x), stack.hidden), parts)
         lengths, cont = steps or Steps()
         y, carry = function(
             x, weights, carry, cont=cont, lengths=lengths, static=static, reverse=stack.reverse, engine=stack.engine
@@ -135,6 +166,15 @@ class _Direction(Module):
             given = [_inputs.shaped(layer, f"the carry's {name}", part, shape) for name, part in zip(dtypes, given)]
             parts = [jnp.where(started, part, start.astype(part.dtype)) for part, start in zip(parts, given)]
         return tuple(parts) if len(parts) > 1 or isinstance(self.stack, Recurrent) else parts[0]
+
+
+class _Weights(Module):
+    """Gives a direction's weights without running it."""
+
+    direction: _Direction
+
+    def forward(self, scope: Scope, x: Array) -> dict[str, Array]:
+        return self.direction.weights(scope, x)
 
 
 class LSTM(_Recurrent):
@@ -190,7 +230,10 @@ class Recurrent(_Recurrent, _OwnCell):
     hidden_bias: bool = False
 
     def _cell(self, dtype: Any) -> Any:
-        gates, states = _inputs.whole("Recurrent", "gates", self.gates), _inputs.whole("Recurrent", "states", self.states)
+        gates, states = (
+            _inputs.whole("Recurrent", "gates", self.gates),
+            _inputs.whole("Recurrent", "states", self.states),
+        )
         parts = dict.fromkeys(state_names(states), _inputs.wide(dtype))
 
         def run(x: Array, weights: Any, carry: Any, **options: Any) -> Any:

@@ -23,7 +23,7 @@ from ..modules.composition import Frozen, Remat
 from ..modules.convolution import Conv, ConvTranspose
 from ..modules.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from ..modules.pooling import AvgPool, MaxPool
-from ..modules.recurrent import GRU, LSTM, RNN
+from ..modules.recurrent import GRU, LSTM, RNN, Recurrent
 from ..modules.resizing import Resize
 from ..sequences.inputs import values_of
 
@@ -31,7 +31,7 @@ IMAGE, UNKNOWN, UNFLATTENED = "channels first in PyTorch", "unknown", "features 
 
 CHANNELS_FIRST = (Conv, ConvTranspose, MaxPool, AvgPool, Resize, BatchNorm, GroupNorm)
 PER_FEATURE = (BatchNorm, LayerNorm, RMSNorm, PReLU, Scale)
-RECURRENT = (LSTM, GRU, RNN)
+RECURRENT = (LSTM, GRU, RNN, Recurrent)
 KNOWN = (*CHANNELS_FIRST, *PER_FEATURE, *RECURRENT, Dense, MultiHeadAttention)
 
 READ_X, READ_CONTEXT = [("w",), ("l0", "wx"), ("l0_reverse", "wx"), ("q_proj", "w")], [("k_proj", "w"), ("v_proj", "w")]

@@ -6,15 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import rnn
 
-from .._cells import Blocks, Options, Steps, Weights
+from .._cells import Blocks, Options, Steps, Weights, backwards
 from .cuda import asks_for_full_precision
-
-
-def _reversed(x: Array, lengths: Array) -> Array:
-    """Each row's real steps in the opposite order, with the padding still last."""
-    steps, last = jnp.arange(x.shape[1])[None], lengths[:, None] - 1
-    order = jnp.where(steps <= last, last - steps, steps)
-    return jnp.take_along_axis(x, order[..., None], 1)
 
 
 def run(options: Options, steps: Steps, weights: Weights) -> tuple[Array, Blocks]:
@@ -25,7 +18,7 @@ def run(options: Options, steps: Steps, weights: Weights) -> tuple[Array, Blocks
     packed = jnp.concatenate([weights.wx.T.ravel(), weights.wh.T.ravel(), weights.b, jnp.zeros_like(weights.b)])
     precision = lax.Precision.HIGHEST if asks_for_full_precision() else lax.Precision.HIGH
     # Its bidirectional mode has given NaN gradients with lengths (jax#15183), so one direction runs both ways.
-    in_order: Any = (lambda x: _reversed(x, lengths)) if options.reverse else (lambda x: x)
+    in_order: Any = (lambda x: backwards(x, lengths)) if options.reverse else (lambda x: x)
     at_least_one = jnp.maximum(lengths, 1)  # it takes no empty row
     y, *state = rnn.lstm(
         in_order(x), h[None], c[None], packed, at_least_one, features, h.shape[1], 1, 0.0, False, precision

@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-_LOGICAL = {"and": jnp.logical_and, "or": jnp.logical_or, "not": jnp.logical_not}
-_COMPARISONS = {
+_LOGICAL: dict[str, Callable[..., Any]] = {"and": jnp.logical_and, "or": jnp.logical_or, "not": jnp.logical_not}
+_COMPARISONS: dict[str, Callable[..., Any]] = {
     **{"lt": jnp.less, "le": jnp.less_equal, "gt": jnp.greater, "ge": jnp.greater_equal},
     **{"eq": jnp.equal, "ne": jnp.not_equal},
 }
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide},
     **{"max": jnp.maximum, "min": jnp.minimum},
     **{name: getattr(lax, name) for name in ("neg", "abs", "sqrt", "floor", "exp", "expm1", "log", "log1p")},
@@ -29,6 +29,8 @@ JAX_OPERATIONS: dict[str, Callable[..., Any]] = {
     **_COMPARISONS,
     **_ARITHMETIC,
 }
+_COPIES = {"copy", "pvary", "reshape", "reshard"}
+_FLAG = np.dtype(bool)
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
 
 
@@ -108,7 +110,7 @@ class Graph:
     def _constant(self, value: Any) -> int:
         if np.ndim(value) or isinstance(value, jax.core.Tracer) or np.iscomplexobj(value):
             raise Unsupported
-        if np.asarray(value).dtype == bool:
+        if np.asarray(value).dtype == _FLAG:
             return self._add("lt", 0.0, float(value))
         return self._number(Node("constant", literal=float(value).hex()))
 
@@ -119,19 +121,21 @@ class Graph:
         x, result, first = operands[0], equation.outvars[0].aval.dtype, self.nodes[operands[0]]
         dtypes = [variable.aval.dtype for variable in equation.invars]
         # Nothing that is admitted changes an array's shape, so only constants can be broadcast.
-        if name in ("copy", "pvary") or (name == "broadcast_in_dim" and not equation.invars[0].aval.shape):
+        shape = equation.invars[0].aval.shape
+        is_copy = name in _COPIES and shape == equation.outvars[0].aval.shape and not equation.params.get("dimensions")
+        if is_copy or (name == "broadcast_in_dim" and not shape):
             return x
         if name == "convert_element_type" and first.operation == "constant":
             return self._constant(np.array(float.fromhex(first.literal)).astype(result))
-        if not {*dtypes, result} <= {self._dtype, np.dtype(bool)}:
+        if not {*dtypes, result} <= {self._dtype, _FLAG}:
             raise Unsupported
         if name == "convert_element_type":
-            return x if dtypes[0] == result else add("ne", x, 0.0) if result == bool else add("select", x, 1.0, 0.0)
-        if name == "select_n" and result != bool and len(operands) == 3:
+            return x if dtypes[0] == result else add("ne", x, 0.0) if result == _FLAG else add("select", x, 1.0, 0.0)
+        if name == "select_n" and result != _FLAG and len(operands) == 3:
             return add("select", x, operands[2], operands[1])
         if name in _LOGICAL:
             return add(name, *operands)
-        if bool in dtypes:
+        if _FLAG in dtypes:
             raise Unsupported
         match name:
             case "add_any":

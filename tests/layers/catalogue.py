@@ -41,6 +41,11 @@ def _recurrent(cell):
     return f, SEQUENCE, recurrent_weights(cell, 4, 3)
 
 
+def _leaky_cell(from_x, from_h, state):
+    memory = 0.5 * state[1] + from_x[0] * jax.nn.sigmoid(from_h[1])
+    return jnp.tanh(memory + from_h[0] * from_x[2]), memory
+
+
 FUNCTIONS = {
     **{name: (getattr(layers, name), ROWS * 3) for name in "relu relu6 elu gelu silu sigmoid tanh softplus".split()},  # noqa: SIM905
     "prelu": (layers.prelu, IMAGE, C[0]),
@@ -69,6 +74,7 @@ FUNCTIONS = {
     "lstm": _recurrent("lstm"),
     "gru": _recurrent("gru"),
     "rnn": _recurrent("rnn"),
+    "recur": (lambda x, w: layers.recur(_leaky_cell, x, w, (x[:, 0, :3], x[:, 1, 1:])), *_recurrent("gru")[1:]),
     "lstm_unit": (lambda x: layers.lstm_unit(x, x[..., :1], x[..., 0] > 0), SEQUENCE),
     "attention": (lambda x: layers.attention(x, 2 - x, x * x, causal=True, cont=x[..., 0, 0] > -1), IMAGE / 2),
     "rotary": (layers.rotary, IMAGE),
@@ -96,6 +102,7 @@ MODULES = [
     (fnet.LSTM(2, last=True), SEQUENCE),
     (fnet.GRU(2, bidirectional=True), SEQUENCE),
     (fnet.RNN(2, layers=2, dropout=0.2), SEQUENCE),
+    (fnet.Recurrent(_leaky_cell, 2), SEQUENCE),
     (fnet.MultiHeadAttention(2), SEQUENCE),
     (fnet.PositionEmbed(6), SEQUENCE),
     (fnet.Sequential(fnet.Dense(3), layers.tanh), ROWS),

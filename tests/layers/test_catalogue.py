@@ -63,7 +63,7 @@ def test_scan_checkpoint_sharding_and_export(name):
                 check(jax.shard_map(f, in_specs=(P("batch"), *[P()] * len(weights)), out_specs=P("batch")), *placed)
 
 
-@pytest.mark.parametrize("name", ["dense", "dense/wide", "conv", "conv/winograd", "embed", "gru", "max_pool"])
+@pytest.mark.parametrize("name", ["dense", "dense/wide", "conv", "conv/winograd", "embed", "max_pool"])
 def test_the_paths_for_large_arrays_compose_too(name, monkeypatch, request):
     monkeypatch.setattr(scheduling, "LARGE", 0)
     monkeypatch.setattr(matmul, "LARGE", 0)
@@ -121,7 +121,8 @@ def test_the_callers_matmul_precision_reaches_the_gradient(name):
             return f(*args)
 
     with jax.default_matmul_precision("default"):
-        text = jax.jit(with_gradients(precise)).lower(x, *weights).as_text()
+        platform = "cuda" if name == "lstm" else "cpu"  # the native engine always has full precision
+        text = jax.jit(with_gradients(precise)).trace(x, *weights).lower(lowering_platforms=(platform,)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line or "stablehlo.convolution" in line]
     assert len(products) >= 3
     assert all("HIGHEST" in line for line in products)

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import fnet
 from fnet import layers
-from fnet.layers.kernels import recurrent
 from fnet.testing import assert_close, check_gradients
 
 from .. import reference
-from ..support import engines, normal, recurrent_weights
+from ..support import KEY, engines, normal, recurrent_weights
 
 cells = pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
 
@@ -35,17 +35,16 @@ def caffe_weights(dtype):
 
 @cells
 @pytest.mark.parametrize("options", list(itertools.product([0, 1], repeat=3)), ids=str)
-def test_every_combination_of_options(cell, options, monkeypatch):
+def test_every_combination_of_options(cell, options):
     """A prime number of steps, so that the chunks leave a remainder."""
-    monkeypatch.setattr(recurrent, "CHUNK_ROWS", 80)
     has_cont, has_lengths, reverse = options
-    x, static, weights = normal(5, 41, 3), normal(5, 2), recurrent_weights(cell, 3, 4, static=2)
+    x, static, weights = normal(5, 71, 3), normal(5, 2), recurrent_weights(cell, 3, 4, static=2)
     carry = random_carry(cell, 5, 4)
     sides = {"reverse": reverse}
-    sides |= {"cont": normal(5, 41) > -0.7} if has_cont else {}
-    sides |= {"lengths": np.array([41, 0, 1, 17, 40])} if has_lengths else {}
+    sides |= {"cont": normal(5, 71) > -0.7} if has_cont else {}
+    sides |= {"lengths": np.array([71, 0, 1, 17, 70])} if has_lengths else {}
     if has_lengths:
-        x[np.arange(41) >= sides["lengths"][:, None]] = np.nan
+        x[np.arange(71) >= sides["lengths"][:, None]] = np.nan
 
     def f(x, weights, carry, static, engine="auto"):
         return getattr(layers, cell)(x, weights, carry, static=static, engine=engine, **sides)
@@ -211,3 +210,20 @@ def test_a_bad_length_under_jit_gives_nan_in_its_row(engine):
     for leaf in jax.tree.leaves(f(np.array([-1, 2, 4]))):
         assert np.isnan(leaf[::2]).all()
         assert np.isfinite(leaf[1]).all()
+
+
+@pytest.mark.parametrize(
+    "sides", [{}, {"lengths": [5], "cont": [[1, 1, 0, 1, 0, 0, 1]], "static": [[0.5, -1.0]]}], ids=len
+)
+def test_both_directions_of_one_row_are_one_call(sides):
+    x, sides = normal(1, 7, 3), jax.tree.map(np.array, sides, is_leaf=lambda value: isinstance(value, list))
+    params, state = fnet.LSTM(4, bidirectional=True).init(KEY, x, **sides)
+
+    def f(x, params, engine="auto"):
+        return fnet.LSTM(4, bidirectional=True, return_carry=True, engine=engine).apply(params, state, x, **sides)[0]
+
+    expected = [reference.recurrent("lstm", x, params[name], reverse=name != "l0", **sides) for name in params]
+    y = np.concatenate([direction[0] for direction in expected], -1)
+    assert_close(f(x, params), (y, {name: direction[1:] for name, direction in zip(params, expected)}))
+    check_gradients(f, x, params, against=partial(f, engine="plain"))
+    assert jax.jit(f).lower(x, params).as_text().count("custom_call @fnet_") == 1

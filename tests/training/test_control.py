@@ -12,7 +12,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import fnet
-from fnet import Padded, losses, process
+from fnet import Padded, losses
 from fnet.layers.kernels.native import cpu
 from fnet.testing import assert_close
 

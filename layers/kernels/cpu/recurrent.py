@@ -38,7 +38,7 @@ def _ranking(steps: Steps) -> Ranking | None:
 def forward(options: Options, steps: Steps, weights: Weights) -> tuple[Array, Blocks, History]:
     (batch, length, _), h = steps.x.shape, steps.state[0]
     y = jax.ShapeDtypeStruct((batch, length, h.shape[1]), steps.x.dtype)
-    record = jax.ShapeDtypeStruct((length, batch, h.shape[1]), h.dtype)
+    record: Any = jax.ShapeDtypeStruct((length, batch, h.shape[1]), h.dtype)
     history = History((record,) * options.cell.kept, (record,) * (options.cell.states - 1))
     return _forward(options, (steps, weights, _ranking(steps)), (y, steps.state, history))
 

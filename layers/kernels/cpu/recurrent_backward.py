@@ -10,7 +10,7 @@ from ..cells import Cell
 from ..native.arrays import Array, Lanes, copy, either, local_matrix, vectors
 from ..native.builder import current
 from ..native.elementary import OPERATIONS
-from ..native.language import Value, Variable, ceil_div, full, lanes, loop, maximum, minimum, when, where
+from ..native.language import Value, Variable, as_value, ceil_div, full, lanes, loop, maximum, minimum, when, where
 from ..native.launch import Machine, Plan
 from ..native.product import (
     PAIRS,
@@ -216,7 +216,7 @@ class _Sweep(NamedTuple):
                     pack_vector(as_panels(target), part.start, start, stop, source, part)
         ones = Array(one.address, (1, 0), x.dtype)
         replace(one, strides=(1,), dtype=space.x.dtype)[Lanes(0)] = full(1)
-        lefts = (x.T, sizes.features), (h.T, sizes.hidden), (ones, 1), (ones, 1)
+        lefts = (x.T, sizes.features), (h.T, sizes.hidden), (ones, as_value(1)), (ones, as_value(1))
         for total, (left, rows), right in zip(sums, lefts, (d_from_x, d_from_h or d_from_x) * 2):
             if total is not None:
                 multiply_together(_as_matrix(total, 2), left, as_panels(right), rows, slots, width, adds)

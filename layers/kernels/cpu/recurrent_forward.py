@@ -45,7 +45,7 @@ def plan(options: Options, machine: Machine, inputs: Any, outputs: Any) -> Plan:
         h=scratch(2, times.rows, sizes.hidden, dtype=factor),
         state=scratch(cell.states, times.rows, sizes.hidden),
     )
-    panels = [packed(machine, factor, *w.shape[:2], columns) for w in weights[:2]] if is_packed else None
+    panels = [packed(machine, factor, w.shape[0], w.shape[1], columns) for w in weights[:2]] if is_packed else None
     return Plan(cell, times.threads, (sizes, [w.shape[0] for w in weights[:2]]), (space, panels))
 
 

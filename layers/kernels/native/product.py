@@ -152,7 +152,7 @@ def _put(panel: Array, k: Value, column: Index, terms: list[Value]) -> None:
         panel[k + offset, Lanes(column)] = term
 
 
-def pack_vector(panels: Array, column: Value, start: Index, stop: Value, source: Array, part: Lanes) -> None:
+def pack_vector(panels: Array, column: Index, start: Index, stop: Value, source: Array, part: Lanes) -> None:
     """Fills those rows of the vector at `column` with that `part` of the rows of `source`. `start` is even."""
     panel, is_paired = panels[column // panel_width()], panels.dtype == PAIRS
     for k in loop(start, stop, 1 + is_paired):
