@@ -358,9 +358,10 @@ def _scan(function: CellFunction, gates: int, reverse: bool, steps: Steps, weigh
             from_x += steps.from_static
         if weights.bh is not None:
             from_h += weights.bh[None]
-        # What a cell makes of the padding must not reach a gradient, even if it is NaN.
         arguments = (*jnp.split(from_x, gates, 1),), (*jnp.split(from_h, gates, 1),), state
-        new = function(*(_cells.hold(blocks, lax.stop_gradient(blocks), real) for blocks in arguments))
+        if real is not None:  # what a cell makes of the padding must not reach a gradient, even if it is NaN
+            arguments = jax.tree.map(lambda block: jnp.where(real, block, lax.stop_gradient(block)), arguments)
+        new = function(*arguments)
         return _cells.hold(new, state, real), _cells.restart(new, real)[0]
 
     inputs = jax.tree.map(lambda a: a.swapaxes(0, 1), (steps.x, steps.goes_on, steps.real))

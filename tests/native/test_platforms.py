@@ -27,7 +27,7 @@ def native_calls(f, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("qemu-aarch64-static"), reason="needs the packages that .ci/run installs")
+@pytest.mark.skipif(not all(map(shutil.which, ["qemu-aarch64-static", "aarch64-linux-gnu-ld"])), reason="see .ci/run")
 @pytest.mark.parametrize("problem", [*map(random_problem, range(1, 8)), Problem("lstm", (5, 3, 9, 210))], ids=str)
 def test_aarch64(problem, tmp_path):
     with planned_for(cpu.NEON, 3, partial(under_qemu, tmp_path)) as launches:

@@ -120,7 +120,8 @@ def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, 
     return [y.reshape(*copies, *y.shape[1:]) for y in outputs], [0] * len(types)
 
 
-def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    equation = others[-1]  # later versions of JAX pass more before it
     if not any(used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]
