@@ -155,6 +155,16 @@ def test_vmap_over_weights_keeps_the_hand_written_gradient():
     assert "fnet_linear_map" in str(jax.make_jaxpr(lambda s: jax.jvp(f, (s,), (s,)))(seeds))
 
 
+def test_debugging_modes():
+    x, weights = normal(3, 4, 2), recurrent_weights("lstm", 2, 3)
+    gradient = jax.grad(lambda weights, engine: layers.lstm(x, weights, lengths=[4, 0, 1], engine=engine)[0].sum())
+    expected = gradient(weights, "plain")
+    with jax.disable_jit():
+        assert_close(gradient(weights, "auto"), expected)
+    with jax.checking_leaks():
+        assert_close(gradient(weights, "auto"), expected)
+
+
 def compiled(f, steps):
     return jax.jit(f).lower(jax.ShapeDtypeStruct((16, steps, 8), "float32"), recurrent_weights("lstm", 8, 32)).compile()
 

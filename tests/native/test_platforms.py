@@ -66,8 +66,9 @@ def decide_again():
 
 def test_an_untested_platform_checks_itself(decide_again, monkeypatch):
     monkeypatch.setattr(availability, "TESTED_PLATFORMS", set())
-    with warnings.catch_warnings(action="error"):
-        assert native_calls(layers.lstm, X, WEIGHTS) == 1
+    mesh = jax.make_mesh((2,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    with warnings.catch_warnings(action="error"), jax.set_mesh(mesh):  # as in `fit`
+        assert native_calls(layers.lstm, X[:2], WEIGHTS) == 1
     assert re.search(r"CPU engine: native \(.*, self-checked\)", str(fnet.devices()))
 
 
@@ -145,3 +146,12 @@ def test_gradients_that_nothing_uses_are_not_made():
     (both, most), (of_x, for_x), (of_weights, for_weights) = results(0, 1), results(0), results(1)
     assert_close(of_x + of_weights, both, tolerance=0)
     assert max(for_x, for_weights) < most
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_seeds_that_are_spread_over_devices(kind):
+    seeds = jax.tree.map(lambda w: jax.numpy.stack([w, -w]), WEIGHTS)
+    f = jax.jit(jax.vmap(with_gradients(layers.lstm), (None, 0)))
+    expected = jax.device_get(f(X, seeds))
+    with jax.set_mesh(jax.make_mesh((2,), ("seed",), (kind,), devices=jax.devices("cpu"))):
+        assert_close(f(X, jax.device_put(seeds, jax.P("seed"))), expected, tolerance=1e-4)

@@ -6,6 +6,8 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from . import cpu, ffi
@@ -15,8 +17,8 @@ TESTED_PLATFORMS = {("linux", "x86_64")}
 """Where the whole test suite runs. Anywhere else, kernels must pass their self-checks first."""
 
 _self_checks: list[Callable[[], bool]] = []
-_lock = threading.RLock()
-_on_trial: list[Cpu] = []
+_lock = threading.Lock()
+_on_trial: ContextVar[Cpu | None] = ContextVar("on_trial", default=None)
 
 
 class Verdict(NamedTuple):
@@ -38,26 +40,27 @@ def _decide() -> Verdict:
         return Verdict(None, "this CPU has neither AVX2 nor NEON")
     if ffi.version() not in ffi.KNOWN_VERSIONS:
         return Verdict(None, f"version {'.'.join(map(str, ffi.version()))} of XLA's FFI is unknown; upgrade fnet")
-    _on_trial.append(host)
     try:
         llvm.check_jit_execution()
         if (sys.platform, platform.machine()) in TESTED_PLATFORMS:
             return Verdict(host, host.name)
-        if all(check() for check in _self_checks):
-            return Verdict(host, f"{host.name}, self-checked")
+        # In a thread of its own, to be outside the caller's traces, meshes and settings.
+        with ThreadPoolExecutor(1, initializer=_on_trial.set, initargs=(host,)) as pool:
+            if all(pool.submit(check).result() for check in _self_checks):
+                return Verdict(host, f"{host.name}, self-checked")
         return Verdict(None, "the self-check gave wrong values")
     except Exception as error:
         return Verdict(None, f"the self-check raised {error!r}")
-    finally:
-        _on_trial.clear()
 
 
 def verdict() -> Verdict:
     with _lock:
-        return Verdict(_on_trial[0], "on trial") if _on_trial else _decide()
+        return _decide()
 
 
 def usable_cpu() -> Cpu | None:
+    if _on_trial.get():
+        return _on_trial.get()
     if (found := verdict()).cpu is None:
         _warn(found.explanation)
     return found.cpu

@@ -47,10 +47,11 @@ def object_code(function: Function, triple: str) -> bytes:
 
 
 def system_functions() -> dict[str, Any]:
-    """All that kernels need of the operating system, by their POSIX names."""
+    """All that kernels need of the operating system."""
     if sys.platform == "win32":
-        library = ctypes.CDLL("ucrtbase")
-        return {"calloc": library.calloc, "free": library.free, "sched_yield": ctypes.windll.kernel32.SwitchToThread}
+        library, system = ctypes.CDLL("ucrtbase"), ctypes.windll
+        functions = {"calloc": library.calloc, "free": library.free, "sched_yield": system.kernel32.SwitchToThread}
+        return functions | {"__chkstk": system.ntdll["__chkstk"]}  # which LLVM calls for a large stack frame
     names = ["calloc", "free", "sched_yield"] + ["madvise"] * (sys.platform == "linux")
     return {name: getattr(ctypes.CDLL(None), name) for name in names}
 

@@ -196,7 +196,7 @@ def multiply_add(a: Value, b: Any, c: Any) -> Value:
 
 
 def on_stack(type: str) -> Value:
-    """An address. Keep a function's total under 4 KB, beyond which Windows wants a call to probe the stack."""
+    """An address, for something small: threads on macOS have 512 KB of stack."""
     name = current().fresh_name()
     current().stack.append(f"{name} = alloca {type}")
     return Value("ptr", name)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 from jax.interpreters import batching, mlir, partial_eval
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ..._inputs import wide
 from . import availability, cpu, ffi, launch
@@ -39,8 +39,9 @@ class Routine:
         """`outputs` holds their shapes and dtypes. The first input's dtype, widened, is the one computed in."""
         operands, input_tree = jax.tree.flatten(inputs)
         shapes, output_tree = jax.tree.flatten(outputs)
-        first = jax.typeof(operands[0])
-        like = partial(first.update, sharding=first.sharding.update(spec=PartitionSpec()), weak_type=False)
+        meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(operand).sharding.mesh for operand in operands)
+        replicated = NamedSharding(max(meshes, key=lambda mesh: not mesh.empty), PartitionSpec())
+        like = partial(jax.typeof(operands[0]).update, sharding=replicated, weak_type=False)
         types = tuple(like(shape=output.shape, dtype=output.dtype) for output in shapes)
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         call = _Call(self, options, input_tree, output_tree, types, (False,) * len(operands), precision)
@@ -100,12 +101,12 @@ def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, 
         return _primitive.bind(*operands, call=call), [None] * len(call.types)
     operands = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims)]
     outer = tuple(dim is not None for dim in dims)
-    if axis.size and not any(call.mapped):
-        types = tuple(core.unmapped_aval(axis.size, 0, t, axis.explicit_mesh_axis) for t in call.types)
-        return _primitive.bind(*operands, call=replace(call, types=types, mapped=outer)), [0] * len(types)
     if not axis.size or axis.explicit_mesh_axis:
         portable = jax.vmap(partial(_portable, call=call), [0 if mapped else None for mapped in outer])
         return portable(*operands), [0] * len(call.types)
+    if not any(call.mapped):
+        types = tuple(core.unmapped_aval(axis.size, 0, t, None) for t in call.types)
+        return _primitive.bind(*operands, call=replace(call, types=types, mapped=outer)), [0] * len(types)
     copies = axis.size, call.types[0].shape[0]
 
     def merged(x: Array, is_outer: bool, is_inner: bool) -> Array:
