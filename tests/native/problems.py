@@ -66,7 +66,7 @@ class Problem(NamedTuple):
 def random_problem(seed):
     """Sizes around the widths of vectors, tiles, chunks and groups. The dtype and the cell take turns."""
     random = np.random.default_rng(seed)
-    batch, steps = [(1, 1), (2, 2), (1, 150), (9, 33), (110, 7), (7, 1), (26, 12), (300, 2)][seed % 8]
+    batch, steps = [(1, 1), (2, 2), (1, 150), (9, 33), (110, 7), (13, 1), (26, 12), (300, 2)][seed % 8]
     features, hidden = (int(np.exp(random.uniform(0, np.log(most)))) for most in (140, 100))
     if seed % 5 == 0:
         hidden, steps = int(random.integers(200, 540)), min(steps, 9)

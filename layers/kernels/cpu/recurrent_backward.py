@@ -182,9 +182,8 @@ class _Sweep(NamedTuple):
         rows = where(after > start, group.running(step), 0)
         slot, later_slot = group.slots(start, step), group.slots(start, after)
         for top, bottom, first, last in group.each_block(after, maximum(rows, finished), panel_vectors(current().cpu)):
-            dh, d_from_h = self.space.d_state[0].shifted(top, first), self._d_from_h.shifted(later_slot + top)
-            panels = self.packed[1].shifted(first // panel_width())
-            multiply(dh, d_from_h, panels, minimum(bottom, finished) - top, width, last - first, True)
+            dh, d_from_h = self.space.d_state[0].shifted(top), self._d_from_h.shifted(later_slot + top)
+            multiply(dh, d_from_h, self.packed[1], minimum(bottom, finished) - top, width, (first, last), True)
             for r in loop(top, minimum(bottom, rows)):
                 place, goes_on = group.place(r, step), group.goes_on(r, after)
                 for units in vectors(first, last):

@@ -10,12 +10,13 @@ from ..native.builder import current
 from ..native.elementary import OPERATIONS
 from ..native.language import Value, ceil_div, lanes, loop, minimum, multiply_add, splat, where
 from ..native.launch import Machine, Plan
-from ..native.product import factor_dtype, multiply, multiply_together, pack_vector, packed, panel_vectors, panel_width
+from ..native.product import factor_dtype, multiply, multiply_together, pack_vector, packed, panel_vectors
 from ..native.threads import tasks
 from .schedule import Group, Place, Sizes, alone_if_narrow, each_part, of, schedule
 
-UNPACKED_STEPS = 4  # so few rows and steps do not repay packing the weights
-DEPTH_UNROLL = 8
+# Packing the weights does not pay for one step of this many rows, nor for this many steps in all:
+UNPACKED_ROWS, UNPACKED_STEPS = 16, 4
+PACKED_ROWS = 8  # of the weights, in one task
 
 
 class Workspace(NamedTuple):
@@ -36,7 +37,7 @@ def plan(options: Options, machine: Machine, inputs: Any, outputs: Any) -> Plan:
     times = schedule(options, machine, steps, outputs[0].shape[0])
     sizes, scratch = times.sizes, times.scratch
     columns = cell.gates * ceil_div(sizes.hidden, machine.lanes) * machine.lanes
-    is_packed = sizes.batch * sizes.length > UNPACKED_STEPS
+    is_packed = sizes.batch * sizes.length > (UNPACKED_ROWS if sizes.length == 1 else UNPACKED_STEPS)
     factor = factor_dtype(machine, steps.x.dtype) if is_packed else machine.real
     space = Workspace(
         x=scratch(times.slots, sizes.features, dtype=factor),
@@ -63,13 +64,13 @@ def body(cell: Cell, numbers: Any, inputs: Any, outputs: Any, scratch: Any) -> N
 
 
 def _pack(cell: Cell, panels: Array, matrices: Array, count: Value, depth: Value, hidden: Value) -> None:
-    blocks = ceil_div(depth, DEPTH_UNROLL)
+    blocks = ceil_div(depth, PACKED_ROWS)
     for task in tasks(count * blocks):
-        target, source, start = panels[task // blocks], matrices[task // blocks], task % blocks * DEPTH_UNROLL
+        target, source, start = panels[task // blocks], matrices[task // blocks], task % blocks * PACKED_ROWS
         for gate in loop(cell.gates):
             for unit in loop(0, hidden, lanes()):
                 part, column = first_lanes(gate * hidden + unit, hidden - unit), unit * cell.gates + gate * lanes()
-                pack_vector(target, column, start, minimum(start + DEPTH_UNROLL, depth), source, part)
+                pack_vector(target, column, start, minimum(start + PACKED_ROWS, depth), source, part)
 
 
 class _Sweep(NamedTuple):
@@ -127,9 +128,8 @@ class _Sweep(NamedTuple):
         for top, bottom, first, last in blocks:
             h, from_h = space.h[step % 2].shifted(top), space.from_h.shifted(top)
             if self.packed:
-                columns, panels = gates * ceil_div(last - first, lanes()) * lanes(), self.packed[1]
-                panels = panels.shifted(first * gates // panel_width())
-                multiply(from_h.shifted(0, first * gates), h, panels, bottom - top, self.sizes.hidden, columns, False)
+                columns = first * gates, ceil_div(last, lanes()) * lanes() * gates
+                multiply(from_h, h, self.packed[1], bottom - top, self.sizes.hidden, columns, False)
             else:
                 x, from_x = space.x.shifted(slot + top), space.from_x.shifted(slot + top)
                 self._multiply_unpacked(from_x, x, self.weights.wx, bottom - top, self.sizes.features, first, last)
@@ -162,16 +162,17 @@ class _Sweep(NamedTuple):
         self, c: Array, a: Array, w: Array, rows: Value, depth: Value, first: Value, last: Value
     ) -> None:
         """Reads `w` once, in the order in which it lies."""
-        gates, whole = self.cell.gates, depth - depth % DEPTH_UNROLL
-        for unroll, start, stop in (DEPTH_UNROLL, 0, whole), (1, whole, depth):
+        gates, most = self.cell.gates, current().cpu.registers // 2
+        whole = depth - depth % most
+        for unroll, start, stop in (most, 0, whole), (1, whole, depth):
             for k in loop(start, stop, unroll):
-                for r in loop(rows):
-                    factors = [splat(a[r, k + offset]) for offset in range(unroll)]
-                    for gate in loop(gates):
-                        source = w.shifted(k, gate * self.sizes.hidden)
-                        for units in vectors(first, last):
-                            column = Lanes(units.start * gates + gate * lanes())
+                for gate in loop(gates):
+                    source = w.shifted(k, gate * self.sizes.hidden)
+                    for units in vectors(first, last):
+                        column = Lanes(units.start * gates + gate * lanes())
+                        factors = [source[offset, units] for offset in range(unroll)]
+                        for r in loop(rows):
                             total = where(k > 0, c[r, column], 0)
                             for offset, factor in enumerate(factors):
-                                total = multiply_add(factor, source[offset, units], total)
+                                total = multiply_add(splat(a[r, k + offset]), factor, total)
                             c[r, column] = total

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..._cells import Options, Steps
 from ..native.arrays import pitch
-from ..native.language import Value, Variable, ceil_div, lanes, loop, minimum, when, where
+from ..native.language import Value, Variable, ceil_div, lanes, loop, maximum, minimum, when, where
 from ..native.launch import Machine
 from ..native.product import TILE_ROWS
 from ..native.threads import tasks, workspace
@@ -180,20 +180,23 @@ class Group:
             for r in loop(self.running(step)):
                 yield first + r, step, self.place(r, step)
 
-    def each_block(self, step: Value, rows: Value, multiple: int, each: int = 8) -> Iterator[tuple[Value, ...]]:
-        """Tasks that give the ranges of rows and of units of a step. A block's vectors are a multiple of `multiple`.
+    def each_block(self, step: Value, rows: Value, panel: int, each: int = 8) -> Iterator[tuple[Value, ...]]:
+        """Tasks that give the ranges of rows and of units of a step.
 
-        There are up to `each` for a thread. Rows are cut only if there are too few units for all threads, since each
-        cut reads the weights again.
+        Threads get equal shares of the units, each cut into up to `each` blocks at multiples of `panel` vectors. Rows
+        are cut only if there are too few units for all threads, since each cut reads the weights again.
         """
-        sizes = self._sizes
-        pieces = ceil_div(sizes.hidden, multiple * lanes())
-        across = minimum(pieces, where(sizes.step_threads > 1, each * sizes.step_threads, 1))
-        down = minimum(ceil_div(sizes.step_threads, across), ceil_div(rows, TILE_ROWS))
-        for task in tasks(across * down, backwards=step % 2 == 1):
+        threads, count = self._sizes.step_threads, ceil_div(self._sizes.hidden, lanes())
+        shares = minimum(threads, ceil_div(count, panel))
+        cuts = where(threads > 1, minimum(ceil_div(count, panel * shares), each), 1)
+        down = minimum(ceil_div(threads, shares), ceil_div(rows, TILE_ROWS))
+        for task in tasks(shares * cuts * down, backwards=step % 2 == 1):
             i, j = task % down, task // down
-            first, last = (k * pieces // across * (multiple * lanes()) for k in (j, j + 1))
-            yield i * rows // down, (i + 1) * rows // down, first, minimum(last, sizes.hidden)
+            first, last = (
+                lanes() * maximum(k // cuts * count // shares, k * count // (shares * cuts * panel) * panel)
+                for k in (j, j + 1)
+            )
+            yield i * rows // down, (i + 1) * rows // down, first, minimum(last, self._sizes.hidden)
 
 
 def each_part(sizes: Sizes) -> Iterator[tuple[Value, Value, Value]]:

@@ -37,7 +37,7 @@ from .language import (
     while_,
 )
 from .launch import Machine
-from .threads import tasks
+from .threads import sharers, tasks
 
 PAIRS = np.dtype(np.uint32)
 TILE_ROWS = 6
@@ -96,51 +96,64 @@ def _tile(c: Array, a: Array, b: Array, height: int, width: int, depth: Value, a
             target[part] = total.value + where(adds, target[part], 0)
 
 
-def multiply(c: Array, a: Array, b: Array, rows: Value, depth: Value, columns: Value, adds: Index) -> None:
-    """`c = a · b`, or with `adds`, `c += a · b`."""
+def multiply(
+    c: Array, a: Array, b: Array, rows: Index, depth: Value, columns: tuple[Index, Index], adds: Index
+) -> None:
+    """`c = a · b`, or with `adds`, `c += a · b`, in a range of columns that starts at a whole vector."""
     if a.dtype != b.dtype:
         a = Array(a.address, (a.strides[0] // 2, 1), PAIRS)
-    _multiply(c, a, b, rows, ceil_div(depth, 2) if b.dtype == PAIRS else depth, columns, adds)
+    _multiply(c, a, b, rows, ceil_div(depth, 2) if b.dtype == PAIRS else depth, *columns, adds)
 
 
 @subroutine
-def _multiply(c: Array, a: Array, b: Array, rows: Value, depth: Value, columns: Value, adds: Value) -> None:
-    most = panel_vectors(current().cpu)
-    edge = local_matrix(TILE_ROWS, most)
-    first = Variable(0)
-    for few in cases(rows, range(1, 3)):  # they need several panels at once to have enough independent sums
-        together = 4 // few
-        first.value = columns // (together * panel_width()) * together
-        for panel in loop(0, first.value, together):
-            for k in loop(0, maximum(depth, 1), DEPTH_BLOCK):
-                operands = c.shifted(0, panel * panel_width()), a.shifted(0, k), b.shifted(panel, k)
-                _tile(*operands, few, together * most, minimum(depth - k, DEPTH_BLOCK), adds | (k > 0))
-    for panel in loop(first.value, ceil_div(columns, panel_width())):
-        count = minimum(columns - panel * panel_width(), panel_width())
-        is_ragged = count % lanes() != 0
+def _multiply(c: Array, a: Array, b: Array, rows: Value, depth: Value, start: Value, stop: Value, adds: Value) -> None:
+    width, position = panel_width(), Variable(start)
+    with while_(lambda: position.value < stop):
+        column = position.value
+        together = where(rows == 1, 4, 2) * width  # one or two rows need several panels to have enough sums in flight
+        is_wide = (rows <= 2) & (column % width == 0) & (stop - column >= together)
+        count = where(is_wide, together, minimum(stop - column, width - column % width))
         for k in loop(0, maximum(depth, 1), DEPTH_BLOCK):
-            row, goes_on, terms = Variable(0), adds | (k > 0), minimum(depth - k, DEPTH_BLOCK)
-            with while_(lambda: row.value < rows):  # noqa: B023
-                left = rows - row.value
-                height = where(left > TILE_ROWS, minimum((left + 1) // 2, TILE_ROWS), left)  # 8 rows are 4 and 4
-                corner = c.shifted(row.value, panel * panel_width())
-                operands = either(is_ragged, edge, corner), a.shifted(row.value, k), b.shifted(panel, k)
-                for shape in cases((height - 1) * most + ceil_div(count, lanes()) - 1, range(TILE_ROWS * most)):
-                    _tile(*operands, shape // most + 1, shape % most + 1, terms, goes_on & ~is_ragged)
-                for line in loop(where(is_ragged, height, 0)):
-                    for part in vectors(0, count):
-                        corner[line, part] = edge[line, part] + where(goes_on, corner[line, part], 0)
-                row.value += height
+            operands = c.shifted(0, column), a.shifted(0, k), b.shifted(column // width, k, column % width)
+            terms, goes_on = minimum(depth - k, DEPTH_BLOCK), adds | (k > 0)
+            for few in cases(where(is_wide, rows, 0), range(1, 3)):
+                _tile(*operands, few, 4 // few * width // lanes(), terms, goes_on)
+            _tiles(*operands, where(is_wide, 0, rows), count, terms, goes_on)
+        position.value += count
+
+
+def _tiles(c: Array, a: Array, b: Array, rows: Value, columns: Value, depth: Value, adds: Value) -> None:
+    """All rows of one panel. If its last vector is ragged, each tile goes by way of the stack."""
+    most = panel_vectors(current().cpu)
+    edge, is_ragged, row = local_matrix(TILE_ROWS, most), columns % lanes() != 0, Variable(0)
+    with while_(lambda: row.value < rows):
+        left, corner = rows - row.value, c.shifted(row.value)
+        height = where(left > TILE_ROWS, minimum((left + 1) // 2, TILE_ROWS), left)  # 8 rows are 4 and 4
+        operands = either(is_ragged, edge, corner), a.shifted(row.value), b
+        for shape in cases((height - 1) * most + ceil_div(columns, lanes()) - 1, range(TILE_ROWS * most)):
+            _tile(*operands, shape // most + 1, shape % most + 1, depth, adds & ~is_ragged)
+        for line in loop(where(is_ragged, height, 0)):
+            for part in vectors(0, columns):
+                corner[line, part] = edge[line, part] + where(adds, corner[line, part], 0)
+        row.value += height
 
 
 def multiply_together(c: Array, a: Array, b: Array, rows: Value, depth: Value, columns: Value, adds: Index) -> None:
-    """`multiply`, as tasks."""
-    panels = ceil_div(columns, panel_width())
-    for task in tasks(ceil_div(rows, ROW_BLOCK) * panels):
-        row, panel = task // panels * ROW_BLOCK, task % panels
-        column = panel * panel_width()
-        height, width = minimum(rows - row, ROW_BLOCK), minimum(columns - column, panel_width())
-        multiply(c.shifted(row, column), a.shifted(row), b.shifted(panel), height, depth, width, adds)
+    """`multiply`, as enough tasks for the threads to end together."""
+    panels, tiles = ceil_div(columns, panel_width()), ceil_div(rows, TILE_ROWS)
+    blocks = maximum(ceil_div(rows, ROW_BLOCK), minimum(ceil_div(8 * (sharers() - 1), panels), tiles))
+    for task in tasks(blocks * panels):
+        top, bottom = (minimum(k * tiles // blocks * TILE_ROWS, rows) for k in (task // panels, task // panels + 1))
+        start = task % panels * panel_width()
+        multiply(
+            c.shifted(top),
+            a.shifted(top),
+            b,
+            bottom - top,
+            depth,
+            (start, minimum(start + panel_width(), columns)),
+            adds,
+        )
 
 
 def _put(panel: Array, k: Value, column: Index, terms: list[Value]) -> None:

@@ -103,6 +103,11 @@ def workspace() -> Value:
     return where(_thread.get().is_alone.value, _thread.get().team.member, 0)
 
 
+def sharers() -> Value:
+    """How many threads would share a loop here."""
+    return where(_thread.get().is_alone.value, 1, _thread.get().team.size)
+
+
 def tasks(count: Index, split: Value | bool = True, backwards: Value | bool = False) -> Iterator[Value]:
     """A loop whose iterations are independent. All have finished when it ends. Inside a task, it is a plain loop.
 
