@@ -11,25 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from ..layers.kernels.jaxprs import CALLS as CALLS
+from ..layers.kernels.jaxprs import opened as opened
 from ..layers.kernels.kernel import Definition
 
 Result = TypeVar("Result")
-
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
-"""The primitives whose results are those of one jaxpr on their operands, and the parameter that holds it."""
-
-
-def opened(program: Any) -> Any:
-    """A jaxpr without its constants. Later versions of JAX make no difference between the two."""
-    return next(core.jaxprs_in_params({"": program}))
 
 
 def as_function(program: Any) -> Callable[..., list[Any]]:

@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from .jaxprs import CALLS, opened
+
 _LOGICAL: dict[str, Callable[..., Any]] = {"and": jnp.logical_and, "or": jnp.logical_or, "not": jnp.logical_not}
 _COMPARISONS: dict[str, Callable[..., Any]] = {
     **{"lt": jnp.less, "le": jnp.less_equal, "gt": jnp.greater, "ge": jnp.greater_equal},
@@ -31,7 +33,7 @@ JAX_OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 _COPIES = {"copy", "pvary", "reshape", "reshard"}
 _FLAG = np.dtype(bool)
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
+_INLINED = CALLS.keys() - {"custom_vmap_call"}  # a program would lose its rule
 
 
 class Unsupported(Exception):
@@ -84,7 +86,7 @@ class Graph:
 
     def read(self, program: Any, inputs: Sequence[int]) -> list[int]:
         """Adds a jaxpr's equations, and gives its outputs."""
-        jaxpr = next(core.jaxprs_in_params({"": program}))
+        jaxpr = opened(program)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
         known |= zip(jaxpr.constvars, map(self._constant, getattr(program, "consts", ())), strict=True)
 
@@ -93,8 +95,8 @@ class Graph:
 
         for equation in jaxpr.eqns:
             operands = [node(variable) for variable in equation.invars]
-            if equation.primitive.name in _CALLS:
-                results = self.read(equation.params.get("jaxpr") or equation.params["call_jaxpr"], operands)
+            if equation.primitive.name in _INLINED:
+                results = self.read(equation.params[CALLS[equation.primitive.name]], operands)
             else:
                 results = [self._translated(equation, operands)]
             known |= zip(equation.outvars, results)

@@ -9,7 +9,22 @@ import numpy as np
 
 from .builder import current
 from .cpu import CACHE_LINE
-from .language import Index, Value, as_value, call, constant, emit, full, lanes, loop, on_stack, splat, when, where
+from .language import (
+    Index,
+    Value,
+    as_value,
+    call,
+    ceil_div,
+    constant,
+    emit,
+    full,
+    lanes,
+    loop,
+    on_stack,
+    splat,
+    when,
+    where,
+)
 
 _ELEMENTS = {"float16": "half", "float32": "float", "float64": "double"}
 
@@ -46,7 +61,7 @@ def vectors(start: Index, stop: Index) -> Iterator[Lanes]:
 def pitch(count: int, dtype: np.dtype) -> int:
     """The length for rows of `count` elements: an odd number of cache lines, so that they spread over the cache."""
     line = CACHE_LINE // dtype.itemsize
-    return (-(-count // line) | 1) * line
+    return (ceil_div(count, line) | 1) * line
 
 
 @dataclass(frozen=True, eq=False)

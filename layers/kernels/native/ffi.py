@@ -20,6 +20,7 @@ from .language import (
     address_of,
     as_value,
     call,
+    ceil_div,
     constant,
     emit,
     loop,
@@ -55,7 +56,7 @@ def version() -> tuple[int, ...]:
 
 def custom_call(launch: Launch, ctx: Any, *operands: Any) -> Any:
     """Lowers a launch. Its scratch is one more result, so that XLA counts it, and reuses it for other layers."""
-    sizes = [-(-_bytes(array) // SPACING) * SPACING for array in launch.scratch]
+    sizes = [ceil_div(_bytes(array), SPACING) * SPACING for array in launch.scratch]
     results = [*ctx.avals_out, jax.core.ShapedArray((sum(sizes) + SPACING,), np.dtype(np.uint8))]
     attributes = {  # XLA sorts them by name
         "offsets": [0, *itertools.accumulate(sizes)],
